@@ -1,0 +1,100 @@
+"""Run the benchmarks, save them as JSON, and regenerate the tables and charts of docs/benchmarks.md."""
+
+import argparse
+import sys
+import time
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from tests.benchmark.cases import CASES, GROUPS
+from tests.benchmark.peers import PEERS
+from tests.benchmark.processes import ROOT, WORKER, fill_in, warm_caches
+from tests.benchmark.results import HOST_GROUP, Results
+from tests.benchmark.tables import summary
+
+PAGE = ROOT / "docs" / "benchmarks.md"
+PYTEST = [sys.executable, "-m", "pytest", "tests/benchmark", "-q", "--tb=short", "--benchmark-quiet"]
+
+
+def parse_options():
+    groups = [*GROUPS, HOST_GROUP]
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmark", description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=groups, default=groups, help="default: all")
+    parser.add_argument(
+        "--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all; empty: none"
+    )
+    parser.add_argument("--output", type=Path, default=ROOT / "build" / "benchmark", help="folder for results.json")
+    parser.add_argument("--limit", type=float, default=120, help="seconds allowed to each stage (default: 120)")
+    parser.add_argument("--from", dest="saved", type=Path, metavar="FILE", help="render this JSON; measure nothing")
+    parser.add_argument("--no-docs", action="store_true", help="leave the documentation as it is")
+    return parser.parse_args()
+
+
+@contextmanager
+def stage(name):
+    print(f"{name} ...", flush=True)
+    start = time.monotonic()
+    yield
+    print(f"{name}: {time.monotonic() - start:.0f} s", flush=True)
+
+
+def plan(groups: list[str], peers: list[str], path: Path) -> Results:
+    """Save results that name every case, so that one which is never reached shows as a gap."""
+    rows = {group: {case.name: {} for case in CASES if case.group == group} for group in groups}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    results = Results.start(device, groups=rows, peers=peers if any(rows.values()) else [], path=path)
+    for name in results.peers:
+        distribution = PEERS[name].distribution
+        try:
+            results.versions.setdefault(distribution, metadata.version(distribution))
+        except metadata.PackageNotFoundError:
+            results.failures[name] = f"{distribution} is not installed"
+        if results.card is None:
+            results.failures[name] = "it needs a GPU"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    results.save()
+    return results
+
+
+def measure(results: Results, limit: float) -> bool:
+    """Fill in the saved results, ours first. Tell whether our tests passed."""
+    path = results.path
+    if results.card and any(results.groups.values()):
+        with stage("compiling our kernels"):
+            warm_caches(["ours"], path, limit / 2)
+    with stage("timing eager and ours"):
+        passed = fill_in("ours", [*PYTEST, f"--device={results.device}", f"--results={path}"], path, limit)
+    if not Results.load(path).count():
+        return False  # the tests could not start, so there is nothing to compare the peers with
+    if peers := [name for name in results.peers if name not in results.failures]:
+        with stage("compiling the peers' kernels"):
+            warm_caches(peers, path, limit / 2)
+    for name in peers:
+        with stage(f"timing {PEERS[name].label}"):
+            fill_in(name, [*WORKER, name, str(path)], path, limit)
+    return passed
+
+
+def main() -> int:
+    options = parse_options()
+    path = options.saved or options.output.resolve() / "results.json"
+    passed = bool(options.saved) or measure(plan(options.groups, options.peers, path), options.limit)
+    results = Results.load(path)
+    print(f"\n{summary(results)}\n\nResults: {path}", flush=True)
+    if not options.no_docs:
+        if results.card is None:
+            print("The documentation takes figures from a GPU only, and was left as it is.")
+            return 0 if passed and not options.saved else 1
+        from tests.benchmark.publish import publish  # only the charts need matplotlib
+
+        print(
+            f"Rewritten in {PAGE.relative_to(ROOT)}: {', '.join(publish(results, options.groups, PAGE)) or 'nothing'}"
+        )
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,36 @@
+"""Latency, device time and scratch memory of every case, with PyTorch's kernels and with ours."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from tests.benchmark.cases import CASES
+from tests.benchmark.checks import check_ours, is_small, overrides
+from tests.benchmark.timing import blocking_call, device_time, floor_time, rotating_sets, scratch_bytes
+
+
+@pytest.mark.parametrize("column", ["native", "ours"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.group}-{case.name}")
+def test_kernel(case, column, benchmark, results, device):
+    benchmark.group = case.group
+    with results.record(case, column) as entry:
+        try:
+            if column == "ours":
+                check_ours(case, device)
+        finally:  # the time of a wrong result enters no table, but helps whoever has to fix it
+            measure(case, overrides(device) if column == "ours" else nullcontext(), benchmark, entry, device)
+    if column == "native":
+        with results.record(case, "floor") as floor:
+            floor["device_us"] = floor_time(case.bytes_moved, device)
+    benchmark.extra_info.update(entry)
+
+
+def measure(case, block, benchmark, entry, device):
+    small = is_small(device)
+    sets = rotating_sets(case.make, device, small)
+    with block:
+        entry["device_us"] = device_time(case.run, sets)
+        entry["scratch_bytes"] = scratch_bytes(case.run, sets[0])
+        benchmark.pedantic(blocking_call(case.run, sets), warmup_rounds=0 if small else 5, rounds=1 if small else 30)
+    if benchmark.stats:  # absent when pytest-benchmark is disabled, as under xdist
+        entry["latency_us"] = benchmark.stats.stats.median * 1e6

@@ -1,0 +1,196 @@
+"""The table of benchmark cases."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+EPS = 1e-5
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    group: str
+    make: Callable[..., tuple]  # make(device, small=False) gives fresh random arguments; call it outside any block
+    run: Callable  # run(*arguments) gives a tensor or a tuple of tensors
+    overloads: tuple[str, ...]  # what the report must show as hit
+    bytes_moved: int  # at full size, each input read once and each output written once
+
+
+@dataclass(frozen=True)
+class ForwardBackward:
+    """A `run` that takes (output gradient, *arguments). Peers replace or compile `forward` alone."""
+
+    forward: Callable
+
+    def __call__(self, grad, *args):
+        output = self.forward(*args)
+        leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+        return output.detach(), *torch.autograd.grad(output, leaves, grad)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A random tensor. Its layout is "transposed", "channels_last", a permutation of `shape`, or contiguous."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str | tuple[int, ...] = ""
+
+    def __str__(self):
+        layout = f"permute{self.layout}" if isinstance(self.layout, tuple) else self.layout
+        return f"{self.dtype} {'x'.join(map(str, self.shape))} {layout}".strip()
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape that the op sees."""
+        return tuple(self.shape[dim] for dim in self._order)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        if isinstance(self.layout, tuple):
+            return self.layout
+        return (1, 0) if self.layout == "transposed" else tuple(range(len(self.shape)))
+
+    def make(self, device, small=False) -> torch.Tensor:
+        # Equal sizes shrink alike and 1 stays 1, so small operands still broadcast.
+        shape = [size.bit_length() for size in self.shape] if small else self.shape
+        tensor = torch.randn(shape, dtype=DTYPES[self.dtype], device=device).permute(self._order)
+        return tensor.contiguous(memory_format=torch.channels_last) if self.layout == "channels_last" else tensor
+
+
+def bf16(*shape, layout=""):
+    return Operand("bf16", shape, layout)
+
+
+def fp16(*shape, layout=""):
+    return Operand("fp16", shape, layout)
+
+
+def fp32(*shape, layout=""):
+    return Operand("fp32", shape, layout)
+
+
+def add(a, b):
+    return a + b
+
+
+def add_in_place(a, b):
+    return a.add_(b)
+
+
+def layer_norm(x, weight, bias):
+    return F.layer_norm(x, weight.shape, weight, bias, EPS)
+
+
+def layer_norm_backward(grad, x, weight, bias, mean, rstd):
+    return torch.ops.aten.native_layer_norm_backward(grad, x, weight.shape, mean, rstd, weight, bias, [True] * 3)
+
+
+def sum_over(x, dims):
+    return x.sum(dims)
+
+
+def _maker(*operands: Operand):
+    return lambda device, small=False: tuple(operand.make(device, small) for operand in operands)
+
+
+def add_case(group: str, a: Operand, b: Operand, in_place=False) -> Case:
+    """The result has the shape and dtype of `a`."""
+    op, sign, run = ("add_", "+=", add_in_place) if in_place else ("add", "+", add)
+    return Case(f"{op} {a} {sign} {b}", group, _maker(a, b), run, (f"{op}.Tensor",), 2 * a.nbytes + b.nbytes)
+
+
+def layer_norm_case(group: str, x: Operand) -> Case:
+    row = Operand(x.dtype, x.sizes[-1:])
+    moved = 2 * x.nbytes + 2 * row.nbytes
+    return Case(f"layer_norm {x}", group, _maker(x, row, row), layer_norm, ("native_layer_norm",), moved)
+
+
+def layer_norm_backward_case(group: str, x: Operand) -> Case:
+    row = Operand(x.dtype, x.sizes[-1:])
+
+    def make(device, small=False):
+        grad, inputs, weight, bias = _maker(x, x, row, row)(device, small)
+        _, mean, rstd = torch.native_layer_norm(inputs, weight.shape, weight, bias, EPS)
+        return grad, inputs, weight, bias, mean, rstd
+
+    moved = 3 * x.nbytes + 3 * row.nbytes + 2 * fp32(*x.sizes[:-1]).nbytes
+    return Case(f"layer_norm_backward {x}", group, make, layer_norm_backward, ("native_layer_norm_backward",), moved)
+
+
+def layer_norm_training_case(group: str, x: Operand) -> Case:
+    row = Operand(x.dtype, x.sizes[-1:])
+
+    def make(device, small=False):
+        grad, *leaves = _maker(x, x, row, row)(device, small)
+        return grad, *(leaf.requires_grad_() for leaf in leaves)
+
+    overloads = ("native_layer_norm", "native_layer_norm_backward")
+    return Case(f"layer_norm {x} fwd+bwd", group, make, ForwardBackward(layer_norm), overloads, 5 * x.nbytes)
+
+
+def sum_case(group: str, x: Operand, dims: list[int]) -> Case:
+    def make(device, small=False):
+        return x.make(device, small), dims
+
+    moved = x.nbytes + x.nbytes // math.prod(x.sizes[dim] for dim in dims)
+    return Case(f"sum {x} over {dims}", group, make, sum_over, ("sum.dim_IntList",), moved)
+
+
+CASES = [
+    add_case("core", bf16(8192, 8192), bf16(8192, 8192)),
+    add_case("core", bf16(16384, 4096), bf16(4096)),
+    add_case("core", fp32(8192, 4096), bf16(8192, 4096)),
+    add_case("core", bf16(8192, 8192), bf16(8192, 8192, layout="transposed")),
+    add_case("core", fp16(32, 256, 64, 64), fp16(1, 256, 1, 1)),
+    *(
+        build("core", x)
+        for x in (
+            bf16(32768, 768),
+            fp32(16384, 1024),
+            bf16(8192, 4096),
+            bf16(4096, 8192),
+            bf16(1024, 32768),
+            bf16(262144, 128),
+            bf16(8192, 5001),
+        )
+        for build in (layer_norm_case, layer_norm_backward_case)
+    ),
+    sum_case("core", bf16(16384, 4096), [0]),
+    sum_case("core", bf16(16384, 4096), [1]),
+    sum_case("core", fp32(8192, 8192), [0, 1]),
+    sum_case("core", bf16(32768, 768), [0]),
+    sum_case("core", bf16(64, 256, 56, 56), [0, 2, 3]),
+    sum_case("core", fp32(8, 32, 2048, 128, layout=(0, 2, 1, 3)), [0, 1, 2]),
+    sum_case("core", bf16(4194304, 16), [1]),
+    sum_case("core", bf16(4194304, 16), [0]),
+    sum_case("core", bf16(64, 512, 2048), [1]),
+    add_case("other", bf16(8191, 5003), bf16(5003)),
+    add_case("other", fp16(128, 96, 56, 56, layout="channels_last"), fp16(1, 96, 1, 1)),
+    add_case("other", fp32(16, 1024, 1536), bf16(16, 1024, 1536), in_place=True),
+    add_case("other", bf16(2048, 768), bf16(2048, 768)),
+    layer_norm_case("other", bf16(128, 96, 56, 56, layout=(0, 2, 3, 1))),
+    layer_norm_backward_case("other", bf16(401408, 96)),
+    layer_norm_training_case("other", fp16(100352, 384)),
+    layer_norm_case("other", fp32(12345, 1536)),
+    layer_norm_backward_case("other", bf16(6000, 5120)),
+    layer_norm_case("other", bf16(2048, 12288)),
+    layer_norm_backward_case("other", bf16(2048, 12288)),
+    layer_norm_case("other", fp32(24, 1048576)),
+    layer_norm_backward_case("other", bf16(2048, 1024)),
+    sum_case("other", bf16(2048, 50257), [0]),
+    sum_case("other", fp32(2048, 50257), [1]),
+    sum_case("other", bf16(256, 192, 28, 28, layout="channels_last"), [0, 2, 3]),
+    sum_case("other", fp32(24, 1000003), [1]),
+    sum_case("other", bf16(4096, 768), [0]),
+]
+GROUPS = list(dict.fromkeys(case.group for case in CASES))

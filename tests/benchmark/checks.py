@@ -1,0 +1,63 @@
+"""What a call must pass for its time to count."""
+
+import itertools
+
+import torch
+
+from tests.benchmark.cases import Case
+from tests.benchmark.timing import tensors_in
+from tests.verify.accuracy import assert_accurate
+
+PEER_TOLERANCE = 0.02  # passes any bf16 rounding scheme, and fails a peer that computes something else
+
+
+def overrides(device):
+    """The block under test: compiled kernels on a GPU, the interpreter on CPU."""
+    import xpu_extension  # here, so that a peer's process never loads it
+
+    return xpu_extension.use_open_triton(device=torch.device(device).type)
+
+
+def is_small(device) -> bool:
+    return torch.device(device).type == "cpu"
+
+
+def check_ours(case: Case, device):
+    """Our kernels serve the case, as accurately as PyTorch's."""
+    seeds = itertools.count()
+
+    def draw():
+        seed = next(seeds)
+        args = _seeded_arguments(case, device, seed)
+        with overrides(device) as report:
+            ours = case.run(*args)
+        missed = [overload for overload in case.overloads if not report.hits[overload]]
+        assert not missed, f"not hit: {missed}, fallbacks: {dict(report.fallbacks)}"
+        native = case.run(*_seeded_arguments(case, device, seed))
+        return ours, native, case.run(*map(_in_float64, _seeded_arguments(case, device, seed)))
+
+    assert_accurate(*draw(), redraw=draw)
+
+
+def check_peer(case: Case, device, serve):
+    """The peer computes the same function as PyTorch."""
+    args = _seeded_arguments(case, device)
+    with serve(case) as run:
+        theirs = run(*args)
+    native = case.run(*_seeded_arguments(case, device))
+    for actual, expected in zip(tensors_in(theirs), tensors_in(native), strict=True):
+        assert actual.shape == expected.shape, f"shape {tuple(actual.shape)} instead of {tuple(expected.shape)}"
+        error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+        assert error < PEER_TOLERANCE, f"differs from PyTorch by {error:.2g}"
+
+
+def _seeded_arguments(case, device, seed=0):
+    # The same values in new tensors, since a case may write to its input.
+    torch.manual_seed(seed)
+    return case.make(device, is_small(device))
+
+
+def _in_float64(arg):
+    if isinstance(arg, torch.Tensor) and arg.is_floating_point():
+        return arg.detach().double().requires_grad_(arg.requires_grad)
+    return arg

@@ -1,0 +1,72 @@
+"""The measurements of one run, saved after every change so that a killed run keeps what it had.
+
+`groups[group][case][column]` is an entry. Columns are "floor", "native", "ours" and the peers. An entry holds
+`device_us`, `latency_us`, `scratch_bytes` or `host_us`, and an `error` if they do not count.
+"""
+
+import json
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+HOST_GROUP = "host"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:240]
+
+
+@dataclass
+class Results:
+    device: str
+    card: str | None  # None without a GPU
+    versions: dict[str, str]
+    groups: dict[str, dict[str, dict[str, dict]]] = field(default_factory=dict)
+    peers: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)  # by column, why it is missing or incomplete
+    path: Path | None = None
+
+    @classmethod
+    def start(cls, device, **fields) -> "Results":
+        device = torch.device(device)
+        versions = {"torch": str(torch.__version__)} | {
+            found.name: found.version for found in metadata.distributions(name="triton")
+        }
+        return cls(
+            str(device), torch.cuda.get_device_name(device) if device.type == "cuda" else None, versions, **fields
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        return cls(**json.loads(path.read_text()), path=path)
+
+    def save(self):
+        if self.path is not None:
+            draft = self.path.with_suffix(".partial")
+            draft.write_text(json.dumps({key: value for key, value in vars(self).items() if key != "path"}, indent=1))
+            draft.replace(self.path)
+
+    def count(self) -> int:
+        return sum(len(row) for rows in self.groups.values() for row in rows.values())
+
+    def lacks(self, case, column: str) -> bool:
+        """Whether this run covers the case and has not tried the column yet."""
+        return case.group in self.groups and column not in self.groups[case.group].get(case.name, {})
+
+    @contextmanager
+    def record(self, case, column: str):
+        """Yield the entry to fill in. It is marked as failed until the block ends well."""
+        entry = {"error": "the process crashed or ran out of time"}
+        self.groups.setdefault(case.group, {}).setdefault(case.name, {})[column] = entry
+        self.save()
+        try:
+            yield entry
+            del entry["error"]
+        except Exception as error:
+            entry["error"] = describe(error)
+            raise
+        finally:
+            self.save()

@@ -1,0 +1,116 @@
+"""Results as Markdown tables, aligned so that they also read well in a terminal."""
+
+import statistics
+from collections import defaultdict
+
+from tests.benchmark.peers import PEERS
+from tests.benchmark.results import HOST_GROUP, Results
+
+LABELS = {"floor": "floor", "native": "eager", "ours": "ours"} | {name: peer.label for name, peer in PEERS.items()}
+NO_GPU = "No GPU: the cases were shrunk and interpreted, so these times mean nothing."
+
+
+def figure(row: dict, column: str, key="device_us") -> float | None:
+    """A measurement, unless it is missing or its case failed."""
+    entry = row.get(column, {})
+    return None if "error" in entry else entry.get(key)
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
+
+
+def floor_share(row: dict, column: str | None) -> float | None:
+    return ratio(figure(row, "floor"), figure(row, column)) if column else None
+
+
+def best_peer(row: dict) -> str | None:
+    """The fastest column other than ours, eager PyTorch included."""
+    timed = [column for column in ("native", *PEERS) if figure(row, column)]
+    return min(timed, key=lambda column: figure(row, column), default=None)
+
+
+def setting(results: Results) -> str:
+    return ", ".join([results.card or "CPU", *(f"{name} {version}" for name, version in results.versions.items())])
+
+
+def summary(results: Results) -> str:
+    """Every group, for the terminal."""
+    sections = [f"{group}: {section(results, group)}" for group, rows in results.groups.items() if rows]
+    return "\n\n".join(sections if results.card else [*sections, NO_GPU])
+
+
+def section(results: Results, group: str) -> str:
+    """One group's table, with the card, the versions and the reason for each gap."""
+    rows = results.groups[group]
+    if group == HOST_GROUP:
+        columns, table = ["native", "ours"], _host_table(rows)
+    else:
+        columns = ["floor", "native", *results.peers, "ours"]
+        table = _kernel_table(rows, columns)
+    notes = "\n".join(_notes(rows, columns, results.failures))
+    return f"{setting(results)}. Times in microseconds.\n\n{_markdown(table)}\n\n{notes}".strip()
+
+
+def _host_table(rows):
+    table = [["case", "eager", "ours", "ours / eager"]]
+    for name, row in rows.items():
+        native, ours = figure(row, "native", "host_us"), figure(row, "ours", "host_us")
+        table.append([name, _cell(native), _cell(ours), _cell(ratio(ours, native), "{:.2f}x")])
+    return table
+
+
+def _kernel_table(rows, columns):
+    derived = ["torch/ext", "of floor", "vs best", "latency", "scratch MB"]
+    table = [["case", *(LABELS[column] for column in columns), *derived]]
+    speedups = [ratio(figure(row, "native"), figure(row, "ours")) for row in rows.values()]
+    for (name, row), speedup in zip(rows.items(), speedups, strict=True):
+        against_best = ratio(figure(row, "ours"), figure(row, best_peer(row)))
+        scratch = figure(row, "ours", "scratch_bytes")
+        table.append(
+            [
+                name,
+                *(_cell(figure(row, column)) for column in columns),
+                _cell(speedup, "{:.0%}"),
+                _cell(floor_share(row, "ours"), "{:.2f}"),
+                _cell(against_best and against_best - 1, "{:+.1%}"),
+                " / ".join(_cell(figure(row, column, "latency_us"), "{:.0f}") for column in ("native", "ours")),
+                _cell(scratch and scratch / 1e6),
+            ]
+        )
+    shares = [[floor_share(row, column) for row in rows.values()] for column in columns]
+    means = [
+        *(_cell(_geometric_mean(values), "{:.3f}") for values in shares),
+        _cell(_geometric_mean(speedups), "{:.0%}"),
+    ]
+    table.append(["**floor / time, geometric mean**", *means])
+    table.append(["cases in the mean", *(str(sum(map(bool, values))) for values in [*shares, speedups])])
+    return table
+
+
+def _geometric_mean(values):
+    return statistics.geometric_mean(filter(None, values)) if any(values) else None
+
+
+def _notes(rows, columns, failures):
+    for column in columns:
+        if column in failures:
+            yield f"- {LABELS[column]}: {failures[column]}"
+        failed = defaultdict(list)
+        for name, row in rows.items():
+            if "error" in row.get(column, {}):
+                failed[row[column]["error"]].append(name)
+        for reason, names in failed.items():
+            yield f"- {LABELS[column]}, {names[0] if len(names) == 1 else f'{len(names)} cases'}: {reason}"
+
+
+def _cell(value, template="{:.1f}"):
+    return "-" if value is None else template.format(value)
+
+
+def _markdown(table):
+    table = [row + [""] * (len(table[0]) - len(row)) for row in table]
+    first, *widths = (max(3, *map(len, column)) for column in zip(*table, strict=True))
+    lines = [[name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in table]
+    lines.insert(1, ["-" * first, *(":".rjust(width, "-") for width in widths)])
+    return "\n".join(f"|{'|'.join(line)}|" for line in lines)
