@@ -1,0 +1,104 @@
+"""How kernels address strided tensors without a copy.
+
+A kernel sees a tensor as a few *axes* (the rows and columns of a norm, say), each of which may stand for several
+dimensions. A *walk* turns an index along one axis into an offset. It is the tuple
+`(stride, size, stride, size, ..., stride)`, fastest dimension first. An *operand* is `(pointer, walk, walk, ...)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .language import jit, tl
+from .plan import Tensor, integer
+
+Dims = list[tuple[int, int]]
+"""(size, stride) pairs, fastest first."""
+
+
+@jit
+def locate(index: tl.tensor, walk: tl.tuple) -> tl.tensor:
+    offset = index * 0
+    for dim in tl.static_range(0, len(walk) - 1, 2):
+        # Unsigned division takes about half the instructions of signed.
+        unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+        size = walk[dim + 1].to(unsigned)
+        offset += (index.to(unsigned) % size).to(index.dtype) * walk[dim]
+        index = (index.to(unsigned) // size).to(index.dtype)
+    return offset + index * walk[len(walk) - 1]
+
+
+@jit
+def offsets(operand: tl.tuple, indices: tl.tuple) -> tl.tensor:
+    offset = locate(indices[0], operand[1])
+    for axis in tl.static_range(1, len(indices)):
+        offset += locate(indices[axis], operand[axis + 1])
+    return offset
+
+
+@jit
+def peel(start: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
+    """Split runs that begin at any offset into whole aligned vectors and the few elements on either side.
+
+    Returns where the vectors begin in the run, how many elements they hold, and the other elements' positions and
+    mask, along a last axis of 2 * VECTOR. `start` is a scalar or a column, and `length` is at least VECTOR.
+    """
+    head = (VECTOR - start % VECTOR) % VECTOR
+    body = (length - head) // VECTOR * VECTOR
+    lane = tl.arange(0, 2 * VECTOR)[None, :]
+    edge = tl.where(lane < head, lane, lane + body)
+    return head, body, edge, edge < length
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << (n - 1).bit_length()
+
+
+def merge(dims: Iterable[tuple[int, int]]) -> Dims:
+    """Drop dimensions of size 1, and join neighbours that continue each other in memory."""
+    merged: Dims = []
+    for size, stride in dims:
+        if size == 1:
+            continue
+        if merged and merged[-1][0] * merged[-1][1] == stride:
+            merged[-1] = (merged[-1][0] * size, merged[-1][1])
+        else:
+            merged.append((size, stride))
+    return merged
+
+
+def dims_of(tensor: Tensor, start: int = 0, stop: int | None = None) -> Dims:
+    """A range of the tensor's dimensions, merged, in the order of a row-major index."""
+    return merge(zip(tensor.shape[start:stop][::-1], tensor.strides[start:stop][::-1], strict=True))
+
+
+def walk(dims: Dims, vector: int) -> tuple[Any, ...]:
+    """Strides 0 and 1 are compiled in. Of the other numbers, only whether they hold whole vectors is."""
+    if not dims:
+        return (integer(0, vector),)
+    steps: list[Any] = []
+    for size, stride in dims[:-1]:
+        steps += (integer(stride, vector) if stride > 1 else stride, integer(size, 1 if steps else vector))
+    stride = dims[-1][1]
+    return (*steps, integer(stride, vector) if stride > 1 else stride)
+
+
+def operand(tensor: Tensor, *axes: Dims) -> tuple[Any, ...]:
+    vector = tensor.vector
+    return (tensor, *[walk(dims, vector) for dims in axes])
+
+
+def index_type(*tensors: Tensor) -> torch.dtype:
+    """32 bits where they suffice, with room for a loop's last step past the end."""
+    for tensor in tensors:
+        if max(tensor.span, tensor.numel) >= 2**31 - 2**27:
+            return torch.int64
+    return torch.int32

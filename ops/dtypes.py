@@ -1,0 +1,70 @@
+"""PyTorch's rules for the dtype of a result, of the arithmetic behind it, and for converting between them."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from .language import jit, tl
+from .plan import InRange, Plan, Scalar, Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+
+_promote = functools.cache(torch.promote_types)
+
+
+@jit
+def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Convert as PyTorch does: to and from half precision through fp32, and from floats to integers through int64."""
+    if value.dtype != DTYPE:
+        if value.dtype.is_fp16() or value.dtype.is_bf16() or DTYPE.is_fp16() or DTYPE.is_bf16():
+            value = value.to(tl.float32)
+        if value.dtype.is_floating() and DTYPE.is_int() and not DTYPE.is_bool():
+            value = value.to(tl.int64)
+        value = value.to(DTYPE)
+    return value
+
+
+@jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is not in fp32."""
+    b = b.to(a.dtype)
+    return a / b if a.dtype.is_fp64() else tl.div_rn(a, b)
+
+
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    if dtype in HALVES:
+        return torch.float32
+    return torch.int8 if dtype == torch.bool else dtype
+
+
+def _category(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+
+def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    return _category(source) <= _category(target)
+
+
+def result_type(*operands: Tensor | Scalar) -> torch.dtype:
+    """Tensors with dimensions outrank 0-d tensors, which outrank Python numbers, unless of a higher category."""
+    ranks: list[torch.dtype | None] = [None, None, None]
+    for operand in operands:
+        rank = 0 if operand.shape else 2 if isinstance(operand, Scalar) and operand.wrapped else 1
+        seen = ranks[rank]
+        ranks[rank] = operand.dtype if seen is None else _promote(seen, operand.dtype)
+    return max([dtype for dtype in ranks if dtype is not None], key=_category)
+
+
+def guard_fits(plan: Plan, scalar: Scalar, dtype: torch.dtype) -> None:
+    """Leave the call to PyTorch whenever converting the scalar to `dtype` overflows, which it reports."""
+    if dtype != torch.bool and dtype != torch.float64:
+        plan.ranges.append(InRange(scalar.slot, *_limits(dtype)))
+
+
+@functools.cache
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    # An unsigned type takes negative numbers too, and wraps them.
+    return info.min or -info.max, info.max

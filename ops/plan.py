@@ -1,0 +1,228 @@
+"""The data that passes between a planner and a launcher.
+
+A planner turns the metadata of one call into a `Plan`, or raises `Decline`. It never sees a tensor or the value of a
+run-time scalar, so its answer holds for every call with the same metadata.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+VECTOR_BYTES = 16
+"""The widest load, and so the only pointer alignment that a plan may rely on."""
+
+TYPE_NAMES = {
+    torch.bool: "i1",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+
+class Decline(Exception):
+    """Leave the call to PyTorch on purpose. The message is the reason that the report shows."""
+
+
+class Unsupported(Decline):
+    """Leave the call to PyTorch for want of a kernel. Strict mode raises if the call is valid."""
+
+
+def require(valid: bool) -> None:
+    """Leave an invalid call to PyTorch, so that the error is PyTorch's own."""
+    if not valid:
+        raise Decline("invalid call")
+
+
+@dataclass(frozen=True)
+class Device:
+    """What a planner may know about the device."""
+
+    type: str
+    multiprocessors: int
+    warp_size: int
+    shared_bytes: int
+    dtypes: frozenset[torch.dtype] = frozenset(TYPE_NAMES)
+    max_threads: int = 1024
+    max_programs: int = 2**31 - 1
+
+    def require_dtypes(self, *dtypes: torch.dtype) -> None:
+        for dtype in dtypes:
+            if dtype not in self.dtypes:
+                raise Unsupported("complex dtype" if dtype.is_complex else "unsupported dtype")
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """All that a compiled kernel knows of a run-time argument: its Triton type and a number that divides it."""
+
+    type: str
+    divisor: int
+
+
+kind_of = functools.cache(Kind)
+
+
+@functools.cache
+def _pointer_kind(dtype: torch.dtype, aligned: bool) -> Kind:
+    return kind_of(f"*{TYPE_NAMES[dtype]}", VECTOR_BYTES if aligned else 1)
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    """An input, a buffer or a view of one. As a kernel argument it is the pointer to its first element.
+
+    `slot` numbers the call's tensors and run-time scalars in order, and the plan's buffers after them.
+    """
+
+    slot: int
+    dtype: torch.dtype
+    shape: Sequence[int]
+    strides: Sequence[int]
+    aligned: bool = True
+    byte_offset: int = 0
+
+    @property
+    def kind(self) -> Kind:
+        return _pointer_kind(self.dtype, self.aligned)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first address to one past the last."""
+        span = 1
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            span += (size - 1) * stride
+        return span
+
+    @property
+    def vector(self) -> int:
+        """Elements in the widest load."""
+        return VECTOR_BYTES // self.dtype.itemsize
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
+        shift = offset * self.dtype.itemsize
+        aligned = self.aligned and shift % VECTOR_BYTES == 0
+        return Tensor(self.slot, self.dtype, shape, strides, aligned, self.byte_offset + shift)
+
+
+@dataclass(slots=True, eq=False)
+class Scalar:
+    """A Python number (`wrapped`) or a 0-d host tensor, whose value is read at each call."""
+
+    slot: int
+    dtype: torch.dtype
+    wrapped: bool
+    shape: Sequence[int] = ()
+    strides: Sequence[int] = ()
+
+    def passed_as(self, dtype: torch.dtype) -> ScalarArgument:
+        """The kernel argument. `dtype` is int64, float32 or float64."""
+        return ScalarArgument(self.slot, kind_of(TYPE_NAMES[dtype], 1))
+
+
+@dataclass(slots=True)
+class ScalarArgument:
+    slot: int
+    kind: Kind
+
+
+@dataclass(slots=True)
+class Number:
+    """A value that the plan fixes and the kernel takes at run time, so that changing it compiles nothing."""
+
+    value: float
+    kind: Kind
+
+
+def integer(value: int, divisor: int = 1) -> Number:
+    """A run-time size or stride. The compiler is told if `divisor` divides it, which is what allows vector loads."""
+    return Number(value, kind_of("i32" if value < 2**31 else "i64", 1 if value % divisor else divisor))
+
+
+class Launch(NamedTuple):
+    """An argument is a Tensor, a ScalarArgument, a Number, a tuple of arguments, or else a compile-time constant."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: tuple[Any, ...]
+    warps: int
+    fuse_multiply_add: bool
+
+
+class InRange(NamedTuple):
+    """Guard: the scalar in `slot` lies within the limits, or is not finite."""
+
+    slot: int
+    low: float
+    high: float
+
+
+class Apart(NamedTuple):
+    """Guard: a written input shares no memory with another input.
+
+    With `distance` the other's address less the written one's, it holds when `distance` is outside (`low`, `high`),
+    when it is 0 and `may_coincide`, or when the two interleave: `gap_low <= distance % period <= gap_high`.
+    """
+
+    written: int
+    other: int
+    low: int
+    high: int
+    may_coincide: bool
+    period: int
+    gap_low: int
+    gap_high: int
+
+
+class Plan:
+    """Buffers to allocate and kernels to launch for one kind of call. A planner fills it in."""
+
+    __slots__ = ("apart", "buffers", "device", "inputs", "launches", "ranges", "results", "written")
+
+    def __init__(self, device: Device, inputs: int) -> None:
+        self.device = device
+        self.inputs = inputs
+        self.buffers: list[Tensor] = []
+        self.launches: list[Launch] = []
+        self.written: list[int] = []
+        self.ranges: list[InRange] = []
+        self.apart: list[Apart] = []
+        self.results: tuple[Tensor | None, ...] = ()
+
+    def allocate(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
+        """An uninitialised output or scratch buffer, contiguous by default."""
+        strides = contiguous_strides(shape) if strides is None else strides
+        buffer = Tensor(self.inputs + len(self.buffers), dtype, shape, strides)
+        self.buffers.append(buffer)
+        return buffer
+
+    def launch(self, kernel: Any, programs: int, *arguments: Any, threads: int, fuse_multiply_add: bool = True) -> None:
+        """Kernels take a 1-D grid and split the program number themselves, because the other axes are short."""
+        device = self.device
+        if programs > device.max_programs:
+            raise Unsupported("too large for the device's grid")
+        warps = max(1, min(threads, device.max_threads) // device.warp_size)
+        self.launches.append(Launch(kernel, (programs, 1, 1), arguments, warps, fuse_multiply_add))
+
+
+def contiguous_strides(shape: Sequence[int]) -> list[int]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return strides[::-1]

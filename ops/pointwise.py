@@ -1,0 +1,209 @@
+"""The pointwise engine: `out = function(*operands)` for any broadcasting, strides and dtypes.
+
+Elements are visited in the output's memory order. If an operand is fastest along another dimension, programs take
+2-D tiles instead, so that every tensor is still read along its own fast dimension.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .addressing import cdiv, index_type, merge, offsets, operand, power_of_two
+from .dtypes import can_cast, compute_type, convert, guard_fits
+from .language import jit, tl
+from .overlap import write_in_place
+from .plan import VECTOR_BYTES, Plan, Scalar, Tensor, integer, require
+from .strides import broadcast_shape, broadcast_strides, copy_strides, result_strides
+
+
+@jit
+def _fetch(
+    source: tl.tuple, indices: tl.tuple, mask: tl.tensor, COMMON: tl.constexpr, COMPUTE: tl.constexpr
+) -> tl.tensor:
+    if len(source) > 1:
+        value = convert(tl.load(source[0] + offsets(source, indices), mask), COMMON)
+    elif source[0].dtype.is_ptr():
+        value = convert(tl.load(source[0]), COMMON)
+    elif COMMON.is_floating():
+        # As in PyTorch, a host scalar is not rounded to half precision first.
+        value = source[0]
+    else:
+        value = convert(source[0], COMMON)
+    return convert(value, COMPUTE)
+
+
+@jit
+def _apply(
+    out: tl.tuple,
+    sources: tl.tuple,
+    indices: tl.tuple,
+    mask: tl.tensor,
+    FUNCTION: tl.constexpr,
+    COMMON: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> None:
+    values = [_fetch(source, indices, mask, COMMON, COMPUTE) for source in sources]
+    result = convert(convert(FUNCTION(*values), COMMON), out[0].dtype.element_ty)
+    tl.store(out[0] + offsets(out, indices), result, mask)
+
+
+@jit
+def pointwise_linear(
+    out: tl.tuple,
+    sources: tl.tuple,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    COMMON: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(INDEX) * BLOCK
+    index = start + tl.arange(0, BLOCK)
+    # Only the last program takes a mask, so an odd count costs the others no vector loads.
+    if start + BLOCK <= count:
+        _apply(out, sources, (index,), None, FUNCTION, COMMON, COMPUTE)
+    else:
+        _apply(out, sources, (index,), index < count, FUNCTION, COMMON, COMPUTE)
+
+
+@jit
+def pointwise_tiled(
+    out: tl.tuple,
+    sources: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    COMMON: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(INDEX)
+    across, down = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
+    column = program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = program // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    batch = program // across // down
+    _apply(out, sources, (batch, row, column), (row < rows) & (column < columns), FUNCTION, COMMON, COMPUTE)
+
+
+@jit
+def identity(value: tl.tensor) -> tl.tensor:
+    return value
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    threads: int
+
+
+def linear_tile(itemsize: int) -> Tile:
+    """`itemsize` is that of the narrowest tensor, which should get a whole vector in each thread."""
+    return Tile(1, 128 * max(8, VECTOR_BYTES // itemsize), 128)
+
+
+def square_tile(rows: int, columns: int, itemsize: int) -> Tile:
+    """Square, unless one side is short. Short sides go in steps of 4, to bound the compilations."""
+    area, side = 4096, 64
+    short = max(4, power_of_two(min(rows, columns)))
+    short = min(side, short if short.bit_length() % 2 else 2 * short)
+    return Tile(short, area // short, 256) if rows < columns else Tile(area // short, short, 256)
+
+
+def elementwise(
+    plan: Plan,
+    function: Any,
+    operands: Sequence[Tensor | Scalar],
+    common: torch.dtype,
+    parameters: Sequence[Scalar] = (),
+    in_place: bool = False,
+) -> Tensor:
+    """Plan an ATen op that converts `operands` to `common` and returns `function(*operands, *parameters)`."""
+    shape = broadcast_shape(operands)
+    if in_place:
+        out = operands[0]
+        require(isinstance(out, Tensor) and out.shape == shape and can_cast(common, out.dtype))
+        assert isinstance(out, Tensor)
+        write_in_place(plan, out, operands[1:])
+    else:
+        layouts = [_promoted(source, common) for source in operands] if plan.device.type == "cpu" else operands
+        out = plan.allocate(common, shape, result_strides(layouts, shape))
+    map_elements(plan, function, out, [*operands, *parameters], common)
+    return out
+
+
+def _promoted(source: Tensor | Scalar, common: torch.dtype) -> Tensor | Scalar:
+    """PyTorch's CPU kernels promote by copying, and the result follows the strides of the copy."""
+    if isinstance(source, Tensor) and source.dtype != common:
+        return source.view(source.shape, copy_strides(source))
+    return source
+
+
+def map_elements(
+    plan: Plan, function: Any, out: Tensor, sources: Sequence[Tensor | Scalar], common: torch.dtype
+) -> None:
+    """Launch `out[...] = function(*sources)`. The sources broadcast to `out`."""
+    shape, compute = out.shape, compute_type(common)
+    tensors = [out, *[source for source in sources if isinstance(source, Tensor) and source.shape]]
+    strides = [broadcast_strides(tensor, shape) for tensor in tensors]
+    order = sorted([dim for dim, size in enumerate(shape) if size > 1], key=out.strides.__getitem__)
+    itemsize = min([tensor.dtype.itemsize for tensor in tensors])
+    axes = _tile_axes(shape, order, strides) or [order]
+
+    walked = [
+        operand(tensor, *[merge([(shape[dim], steps[dim]) for dim in axis]) for axis in axes])
+        for tensor, steps in zip(tensors, strides, strict=True)
+    ]
+    remaining = iter(walked[1:])
+    arguments = tuple(
+        [next(remaining) if source.shape else (_single_value(plan, source, compute),) for source in sources]
+    )
+    constants = function, common, compute, index_type(*tensors)
+
+    if len(axes) == 1:
+        count, tile = out.numel, linear_tile(itemsize)
+        kernel, programs = pointwise_linear, cdiv(count, tile.columns)
+        extent: tuple[Any, ...] = integer(count), tile.columns
+    else:
+        batch, rows, columns = (math.prod([shape[dim] for dim in axis]) for axis in axes)
+        tile, vector = square_tile(rows, columns, itemsize), VECTOR_BYTES // itemsize
+        kernel, programs = pointwise_tiled, batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
+        extent = integer(rows, vector), integer(columns, vector), tile.rows, tile.columns
+    plan.launch(kernel, programs, walked[0], arguments, *extent, *constants, threads=tile.threads)
+
+
+def _single_value(plan: Plan, source: Tensor | Scalar, compute: torch.dtype) -> Any:
+    if isinstance(source, Tensor):
+        return source
+    if compute.is_floating_point:
+        return source.passed_as(compute)
+    guard_fits(plan, source, torch.int64)
+    return source.passed_as(torch.int64)
+
+
+def _tile_axes(shape: Sequence[int], order: list[int], strides: Sequence[Sequence[int]]) -> list[list[int]] | None:
+    """The batch, row and column dimensions of a 2-D tiling, if some source is not fastest where the output is."""
+    for steps in strides[1:]:
+        if len(order) < 2 or steps[order[0]] <= 1:
+            continue
+        fastest = min([dim for dim in order if steps[dim]], key=steps.__getitem__)
+        if fastest != order[0]:
+            split = order.index(fastest)
+            columns, rows = _run(shape, order[:split], strides), _run(shape, order[split:], strides)
+            return [[dim for dim in order if dim not in columns and dim not in rows], rows, columns]
+    return None
+
+
+def _run(shape: Sequence[int], dims: list[int], strides: Sequence[Sequence[int]]) -> list[int]:
+    """The leading `dims` that merge into one in every tensor."""
+    for count in range(1, len(dims)):
+        inner, outer = dims[count - 1], dims[count]
+        if any(steps[inner] * shape[inner] != steps[outer] for steps in strides):
+            return dims[:count]
+    return dims

@@ -1,0 +1,213 @@
+"""The reduction engine: sums over any dimensions of any strided tensor, without a copy.
+
+The dimensions are sorted by stride and merged into a *kept* and a *reduced* axis. A program adds up 2-D tiles for a
+block of the kept axis. When those blocks are too few to fill the device, the reduced axis is split among programs,
+and a second launch adds their partial sums in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .addressing import Dims, cdiv, index_type, locate, merge, operand, peel, power_of_two, walk
+from .dtypes import HALVES, compute_type, convert
+from .language import jit, tl
+from .plan import Device, Plan, Tensor, integer, require
+
+MAX_CHAIN = 32
+"""Additions in sequence, beyond which rounding shows in an fp32 or fp64 result."""
+
+
+@jit
+def reduce_sum(
+    source: tl.tuple,
+    out: tl.tuple,
+    kept: tl.tensor,
+    reduced: tl.tensor,
+    splits: tl.tensor,
+    KEPT: tl.constexpr,
+    REDUCED: tl.constexpr,
+    PEEL: tl.constexpr,
+    STAGES: tl.constexpr,
+    CAST: tl.constexpr,
+    TOTAL: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """With PEEL > 1 the reduced axis is contiguous, and is read in aligned vectors of that many elements."""
+    blocks = tl.cdiv(kept, KEPT)
+    split = tl.program_id(0).to(INDEX) // blocks
+    row = tl.program_id(0).to(INDEX) % blocks * KEPT + tl.arange(0, KEPT)[:, None]
+    start = locate(row, source[1])
+    length = reduced
+    if PEEL > 1:
+        _, length, edge, on_edge = peel(start, reduced, PEEL)
+        edges = tl.load(source[0] + start + edge, (row < kept) & on_edge & (split == 0), 0)
+        start = (start + PEEL - 1) // PEEL * PEEL
+
+    total = tl.zeros((KEPT, REDUCED), TOTAL)
+    for first in tl.range(split * REDUCED, reduced, splits.to(INDEX) * REDUCED, num_stages=STAGES):
+        column = first + tl.arange(0, REDUCED)[None, :]
+        values = tl.load(source[0] + (start + locate(column, source[2])), (row < kept) & (column < length), 0)
+        total += convert(convert(values, CAST), TOTAL)
+
+    result = tl.sum(total, 1, keep_dims=True)
+    if PEEL > 1:
+        result += tl.sum(convert(convert(edges, CAST), TOTAL), 1, keep_dims=True)
+    result = convert(result, out[0].dtype.element_ty)
+    tl.store(out[0] + (split * kept + locate(row, out[1])), result, row < kept)
+
+
+class Tile(NamedTuple):
+    kept: int
+    reduced: int
+    threads: int
+    splits: int = 1
+    stages: int = 1
+
+
+def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile:
+    rows, length = _count(kept), _count(reduced)
+    area = min(4096, 16384 // itemsize)
+    if not kept:
+        across = 1
+    elif _reduced_is_fastest(kept, reduced):
+        # A short contiguous run wastes bandwidth unless the neighbouring kept elements come with it.
+        run = reduced[0][0] * itemsize
+        across = max(area // min(power_of_two(length), 1024), power_of_two(cdiv(256, run)))
+        if rows < across and length > area:
+            across = power_of_two(rows)
+    else:
+        across = _widened(device, min(power_of_two(kept[0][0]), 256 // itemsize), area, rows, length)
+    blocks, steps = cdiv(rows, across), cdiv(length, area // across)
+    # A second launch costs about as much as 8 steps.
+    splits = min(4 * device.multiprocessors // blocks, steps // 2) if steps > 8 else 1
+    return Tile(across, area // across, 256, max(1, splits))
+
+
+def second_tile(device: Device, rows: int, length: int) -> Tile:
+    """Partial sums are few and in cache, so narrow tiles that spread them over many programs win."""
+    area = 2048
+    across = _widened(device, 8, area, rows, length) if rows > 1 else 1
+    return Tile(across, area // across, 256)
+
+
+def _widened(device: Device, across: int, area: int, rows: int, length: int) -> int:
+    """Reshape a tile that is mostly masked, but only where there is enough work to be worth a compilation."""
+    while area // across >= 2 * length and across < area and cdiv(rows, across) > 4 * device.multiprocessors:
+        across *= 2
+    return across
+
+
+def reduce_dims(plan: Plan, x: Tensor, dims: Sequence[int] | None, keepdim: bool, dtype: torch.dtype) -> Tensor:
+    """Plan an ATen sum of `x.to(dtype)`. No `dims` means all of them."""
+    rank = max(1, len(x.shape))
+    chosen = {dim % rank for dim in dims} if dims else set(range(rank))
+    require(rank <= 64 and (not dims or (len(chosen) == len(dims) and -rank <= min(dims) and max(dims) < rank)))
+
+    kept, reduced, shape, step = [], [], [], 1
+    for dim in range(len(x.shape) - 1, -1, -1):
+        size, stride = x.shape[dim], x.strides[dim]
+        # Expanded dimensions sort last: they say nothing about which axis is fast.
+        if dim in chosen:
+            reduced.append((stride or math.inf, size, stride))
+            shape += [1] * keepdim
+        else:
+            kept.append((stride or math.inf, size, stride, step))
+            shape.append(size)
+            step *= size
+    kept.sort()
+    reduced.sort()
+    out = plan.allocate(dtype, shape[::-1])
+    _reduce(
+        plan,
+        x,
+        merge([dim[1:3] for dim in kept]),
+        merge([dim[1:] for dim in reduced]),
+        out,
+        merge([dim[1::2] for dim in kept]),
+    )
+    return out
+
+
+def _reduce(plan: Plan, x: Tensor, kept: Dims, reduced: Dims, out: Tensor, placed: Dims) -> None:
+    """`placed` gives each kept element's offset in `out`."""
+    rows = _count(kept)
+    fold = _fold(x, kept, reduced)
+    if fold > 1:
+        kept, reduced = [(rows * fold, 1)], merge([(reduced[0][0] // fold, rows * fold), *reduced[1:]])
+    tile = first_tile(plan.device, kept, reduced, x.dtype.itemsize)
+    total = compute_type(out.dtype) if out.dtype.is_floating_point else torch.int64
+    splits = tile.splits
+    if out.dtype.is_floating_point:
+        chain = MAX_CHAIN * (256 if out.dtype in HALVES else 1)
+        splits = max(splits, cdiv(_count(reduced), tile.reduced * chain))
+    splits = max(1, min(splits, scratch_limit(x) // (rows * fold * total.itemsize)))
+    if splits * fold == 1:
+        _launch(plan, x, kept, reduced, out, placed, tile._replace(splits=1), out.dtype, total)
+        return
+    partial = plan.allocate(total, (splits * fold, rows))
+    _launch(plan, x, kept, reduced, partial, [(rows * fold, 1)], tile._replace(splits=splits), out.dtype, total)
+    tile = second_tile(plan.device, rows, splits * fold)
+    _launch(plan, partial, merge([(rows, 1)]), [(splits * fold, rows)], out, placed, tile, total, total)
+
+
+def _fold(x: Tensor, kept: Dims, reduced: Dims) -> int:
+    """How many rows of a matrix to read as one, so that column sums of an odd width get vector loads."""
+    if len(kept) != 1 or not reduced or kept[0][1] != 1 or reduced[0][1] != kept[0][0] or x.numel < 2**20:
+        return 1
+    fold = x.vector // math.gcd(kept[0][0], x.vector)
+    small = kept[0][0] * fold * 8 <= scratch_limit(x)
+    return fold if small and reduced[0][0] % fold == 0 and reduced[0][0] >= 64 * fold else 1
+
+
+def _launch(
+    plan: Plan,
+    x: Tensor,
+    kept: Dims,
+    reduced: Dims,
+    out: Tensor,
+    placed: Dims,
+    tile: Tile,
+    cast: torch.dtype,
+    total: torch.dtype,
+) -> None:
+    rows, length, vector = _count(kept), _count(reduced), x.vector
+    along_reduced = _reduced_is_fastest(kept, reduced)
+    contiguous = along_reduced and x.aligned and len(reduced) == 1 and reduced[0][1] == 1
+    # A whole-tensor sum always peels, so that its length does not choose the kernel.
+    ragged = not kept or length % vector or any([stride % vector for _, stride in kept])
+    peeled = contiguous and ragged and length >= 16 * vector and x.slot < plan.inputs
+    plan.launch(
+        reduce_sum,
+        cdiv(rows, tile.kept) * tile.splits,
+        operand(x, kept, reduced),
+        (out, walk(placed, out.vector)),
+        integer(rows, 1 if along_reduced else vector),
+        integer(length, vector if along_reduced and not peeled and (kept or not contiguous) else 1),
+        integer(tile.splits),
+        tile.kept,
+        tile.reduced,
+        vector if peeled else 1,
+        tile.stages,
+        cast,
+        total,
+        index_type(x),
+        threads=tile.threads,
+    )
+
+
+def scratch_limit(x: Tensor) -> int:
+    """Bytes that an op on `x` may take for partial results."""
+    return max(15 * 10**6, x.numel * x.dtype.itemsize // 22)
+
+
+def _count(dims: Dims) -> int:
+    return math.prod([size for size, _ in dims])
+
+
+def _reduced_is_fastest(kept: Dims, reduced: Dims) -> bool:
+    return bool(reduced) and (not kept or (reduced[0][1] or math.inf) < (kept[0][1] or math.inf))

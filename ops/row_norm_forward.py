@@ -1,0 +1,256 @@
+"""Forward pass of the row norms: y = (x - mean) * rstd * weight + bias, with rstd = 1 / sqrt(variance + eps).
+
+The variance always comes from deviations, never from a sum of raw squares, so that a large mean cancels nothing.
+A row that fits in registers is read once. A wider one is read twice, the second time from cache if it is still there.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .addressing import cdiv, index_type, offsets, power_of_two
+from .dtypes import compute_type, convert, divide
+from .language import jit, tl
+from .plan import Device, Plan, Scalar, Tensor, integer
+from .rows import (
+    RowTile,
+    as_matrix,
+    as_vector,
+    column_parts,
+    first_row,
+    is_transposed,
+    load_parts,
+    load_vector,
+    parts_of,
+    peel_of,
+    row_sum,
+    staged,
+    store_parts,
+)
+
+MAX_SEGMENTS = 256
+
+
+@jit
+def inverse_deviation(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    # tl.rsqrt is approximate and flushes denormals.
+    deviation = tl.sqrt(variance + eps) if variance.dtype.is_fp64() else tl.sqrt_rn(variance + eps)
+    return divide(tl.full(deviation.shape, 1, deviation.dtype), deviation)
+
+
+@jit
+def standardise(
+    values: tl.tuple, parts: tl.tuple, width: tl.tensor, eps: tl.tensor, PARTS: tl.tuple, REFINE: tl.constexpr
+) -> tl.tuple:
+    """Returns (x - mean) * rstd, mean and rstd."""
+    mean = divide(row_sum(values), width)
+    values = [tl.where(parts[i][1], values[i] - mean, 0) for i in PARTS]
+    if REFINE:
+        # The sum above is rounded unless the input is narrower than it. This removes what that left in the mean.
+        residue = divide(row_sum(values), width)
+        values = [tl.where(parts[i][1], values[i] - residue, 0) for i in PARTS]
+        mean += residue
+    rstd = inverse_deviation(divide(row_sum([value * value for value in values]), width), eps)
+    return [value * rstd for value in values], mean, rstd
+
+
+@jit
+def row_norm(
+    x: tl.tuple,
+    y: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tuple,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PARTS: tl.tuple,
+    PEEL: tl.constexpr,
+    STAGES: tl.constexpr,
+    PRELOAD: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    COMPUTE: tl.constexpr = eps.dtype
+    program = tl.program_id(0).to(INDEX)
+    parts = column_parts(program, 0, width, COLUMNS, PEEL)
+    if PRELOAD and weight is not None:
+        weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
+    if PRELOAD and bias is not None:
+        biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
+
+    for first in tl.range(first_row(program, ROWS, PEEL), rows, tl.num_programs(0).to(INDEX) * ROWS, num_stages=STAGES):
+        row = first + tl.arange(0, ROWS)[:, None] * PEEL
+        live = row < rows
+        values = load_parts(x, row, live, parts, PARTS, PEEL, COMPUTE)
+        values, mean, rstd = standardise(values, parts, width, eps, PARTS, x[0].dtype.element_ty == COMPUTE)
+        if weight is not None:
+            if not PRELOAD:
+                weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
+            values = [values[i] * weights[i] for i in PARTS]
+        if bias is not None:
+            if not PRELOAD:
+                biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
+            values = [values[i] + biases[i] for i in PARTS]
+        store_parts(y, values, row, live, parts, PEEL)
+        tl.store(means + row, convert(mean, means.dtype.element_ty), live)
+        tl.store(rstds + row, convert(rstd, rstds.dtype.element_ty), live)
+
+
+@jit
+def pooled(counts: tl.tensor, means: tl.tensor, squares: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """The mean and the sum of squared deviations of several groups together, from those of each group."""
+    mean = divide(tl.sum(counts * means), total)
+    mean += divide(tl.sum(counts * (means - mean)), total)
+    return mean, tl.sum(squares + counts * (means - mean) * (means - mean))
+
+
+@jit
+def moments(
+    x: tl.tuple, row: tl.tensor, start: tl.tensor, length: tl.tensor, COLUMNS: tl.constexpr, COMPUTE: tl.constexpr
+) -> tl.tuple:
+    """The mean and the sum of squared deviations of a stretch of a row. Each lane runs Welford's update."""
+    lane = tl.arange(0, COLUMNS)
+    means = tl.zeros((COLUMNS,), COMPUTE)
+    squares = tl.zeros((COLUMNS,), COMPUTE)
+    for step in range(tl.cdiv(length, COLUMNS)):
+        index = step * COLUMNS + lane
+        values = tl.load(x[0] + offsets(x, (row, start + index)), index < length, 0, eviction_policy="evict_last")
+        before = tl.where(index < length, values.to(COMPUTE) - means, 0)
+        share = divide(tl.full((), 1, COMPUTE), tl.full((), 1, COMPUTE) + step)
+        means += before * share
+        squares += before * before * (1 - share)
+    return pooled(((length - lane + COLUMNS - 1) // COLUMNS).to(COMPUTE), means, squares, length)
+
+
+@jit
+def segment_moments(
+    x: tl.tuple, partials: tl.tensor, width: tl.tensor, segment: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
+) -> None:
+    # Last rows first, so that the next launch starts on what is still in cache.
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX)
+    segments = tl.cdiv(width, segment)
+    start = program % segments * segment
+    length = tl.minimum(segment, width - start)
+    mean, squares = moments(x, program // segments, start, length, COLUMNS, partials.dtype.element_ty)
+    tl.store(partials + 2 * program, mean)
+    tl.store(partials + 2 * program + 1, squares)
+
+
+@jit
+def wide_row_norm(
+    x: tl.tuple,
+    y: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tuple,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    eps: tl.tensor,
+    partials: tl.tensor,
+    width: tl.tensor,
+    segment: tl.tensor,
+    COLUMNS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One program for each segment of a row. Without `partials` from `segment_moments`, a segment is the whole row."""
+    COMPUTE: tl.constexpr = eps.dtype
+    segments = tl.cdiv(width, segment)
+    row = tl.program_id(0).to(INDEX) // segments
+    start = tl.program_id(0).to(INDEX) % segments * segment
+    length = tl.minimum(segment, width - start)
+    if partials is None:
+        mean, squares = moments(x, row, start, length, COLUMNS, COMPUTE)
+    else:
+        which = tl.arange(0, SEGMENTS)
+        counts = tl.where(which < segments, tl.minimum(segment, width - which.to(INDEX) * segment), 0).to(COMPUTE)
+        pair = partials + 2 * (row * segments + which)
+        mean, squares = pooled(
+            counts, tl.load(pair, which < segments, 0), tl.load(pair + 1, which < segments, 0), width
+        )
+    rstd = inverse_deviation(divide(squares, width), eps)
+    tl.store(means + row, convert(mean, means.dtype.element_ty), start == 0)
+    tl.store(rstds + row, convert(rstd, rstds.dtype.element_ty), start == 0)
+
+    steps = tl.cdiv(length, COLUMNS)
+    for step in range(steps):
+        # Backwards, since the end of the row was read last.
+        index = (steps - 1 - step) * COLUMNS + tl.arange(0, COLUMNS)
+        column, live = start + index, index < length
+        values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy="evict_first")
+        values = (values.to(COMPUTE) - mean) * rstd
+        if weight is not None:
+            values *= load_vector(weight, column, live, COMPUTE)
+        if bias is not None:
+            values += load_vector(bias, column, live, COMPUTE)
+        tl.store(y[0] + offsets(y, (row, column)), convert(values, y[0].dtype.element_ty), live)
+
+
+def forward_tile(width: int, itemsize: int, peeled: int) -> tuple[RowTile, bool] | None:
+    """None if a row does not fit in registers."""
+    columns = power_of_two(width)
+    if columns * max(4, itemsize) > 65536:
+        return None
+    area = max(columns, 2048)
+    threads = min(512, max(128, area // 32))
+    if peeled > 1:
+        return RowTile(area // columns, columns, threads, 2, 3), True
+    return RowTile(area // columns, columns, threads), False
+
+
+def wide_tile(itemsize: int) -> RowTile:
+    return RowTile(1, 4096, 512)
+
+
+def segment_length(device: Device, rows: int, width: int, columns: int) -> int:
+    """Rows are cut into segments only when there are too few of them to fill the device."""
+    if rows >= device.multiprocessors or width <= 8 * columns:
+        return width
+    segments = min(MAX_SEGMENTS, cdiv(4 * device.multiprocessors, rows))
+    return cdiv(width, segments * columns) * columns
+
+
+def normalise_rows(
+    plan: Plan,
+    x: Tensor,
+    axis: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Scalar,
+    means: Tensor,
+    rstds: Tensor,
+    y: Tensor,
+) -> None:
+    """Normalise over the dimensions from `axis` on. The outputs are contiguous."""
+    device, itemsize, compute = plan.device, x.dtype.itemsize, compute_type(x.dtype)
+    rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
+    peeled = peel_of(width, [x])
+    chosen = forward_tile(width, itemsize, peeled)
+    if is_transposed(x, axis, chosen[0].rows if chosen else 1):
+        x = staged(plan, x, y)
+    source, index = as_matrix(x, axis), index_type(x, *[vector for vector in (weight, bias) if vector])
+    shared = source, as_matrix(y, axis), as_vector(weight), as_vector(bias), means, rstds, eps.passed_as(compute)
+
+    if chosen:
+        tile = chosen[0].fitted(device, itemsize)
+        plan.launch(
+            row_norm,
+            tile.programs(device, rows, peeled),
+            *shared,
+            integer(rows),
+            integer(width, x.vector),
+            *(tile.rows, tile.columns, parts_of(peeled), peeled, tile.stages, chosen[1], index),
+            threads=tile.threads,
+        )
+        return
+
+    tile = wide_tile(itemsize)
+    segment = segment_length(device, rows, width, tile.columns)
+    programs, partials = rows * cdiv(width, segment), None
+    extent = integer(width, x.vector), integer(segment, x.vector), tile.columns
+    if segment < width:
+        partials = plan.allocate(compute, (programs, 2))
+        plan.launch(segment_moments, programs, source, partials, *extent, index, threads=tile.threads)
+    plan.launch(wide_row_norm, programs, *shared, partials, *extent, MAX_SEGMENTS, index, threads=tile.threads)

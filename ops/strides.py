@@ -1,0 +1,98 @@
+"""The shape and strides that PyTorch gives the result of an elementwise op."""
+
+from collections.abc import Sequence
+
+from .plan import Scalar, Tensor, contiguous_strides, require
+
+_CHANNELS_LAST = (1, 3, 2, 0)
+
+
+def broadcast_shape(operands: Sequence[Tensor | Scalar]) -> Sequence[int]:
+    shape = operands[0].shape
+    for operand in operands[1:]:
+        if operand.shape and operand.shape != shape:
+            short, long = sorted((shape, operand.shape), key=len)
+            sizes = list(long)
+            for dim, size in enumerate(short, len(long) - len(short)):
+                require(size == 1 or sizes[dim] in (1, size))
+                sizes[dim] = max(size, sizes[dim])
+            shape = tuple(sizes)
+    return shape
+
+
+def broadcast_strides(operand: Tensor | Scalar, shape: Sequence[int]) -> Sequence[int]:
+    if operand.shape == shape:
+        return operand.strides
+    strides = [0] * len(shape)
+    for dim in range(-len(operand.shape), 0):
+        if operand.shape[dim] == shape[dim]:
+            strides[dim] = operand.strides[dim]
+    return strides
+
+
+def result_strides(operands: Sequence[Tensor | Scalar], shape: Sequence[int]) -> Sequence[int]:
+    """The strides of dimensions of size 1 follow PyTorch too, since later ops guess memory formats from them."""
+    row_major = range(len(shape) - 1, -1, -1)
+    if all([operand.shape == shape for operand in operands]):
+        if all([_is_packed(operand, row_major) for operand in operands]):
+            return contiguous_strides(shape)
+        if len(shape) == 4 and all([_is_packed(operand, _CHANNELS_LAST) for operand in operands]):
+            return _packed_strides(shape, _CHANNELS_LAST)
+        first = operands[0]
+        if is_dense(first) and all([operand.strides == first.strides for operand in operands]):
+            return first.strides
+    return _packed_strides(shape, _fastest_first(shape, [broadcast_strides(operand, shape) for operand in operands]))
+
+
+def copy_strides(tensor: Tensor) -> Sequence[int]:
+    """The strides of `tensor.clone()`."""
+    if is_dense(tensor):
+        return tensor.strides
+    return _packed_strides(tensor.shape, _fastest_first(tensor.shape, [tensor.strides]))
+
+
+def is_dense(tensor: Tensor | Scalar) -> bool:
+    return _is_packed(tensor, sorted(range(len(tensor.shape)), key=tensor.strides.__getitem__))
+
+
+def _is_packed(tensor: Tensor | Scalar, order: Sequence[int]) -> bool:
+    step = 1
+    for dim in order:
+        size = tensor.shape[dim]
+        if size != 1 and tensor.strides[dim] != step:
+            return False
+        step *= size
+    return True
+
+
+def _packed_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    strides, step = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = step
+        step *= shape[dim]
+    return strides
+
+
+def _fastest_first(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> list[int]:
+    """An insertion sort, because broadcasting leaves some pairs of dimensions without an order."""
+    order = list(range(len(shape) - 1, -1, -1))
+    for start in range(1, len(order)):
+        moving = start
+        for ahead in range(start - 1, -1, -1):
+            slower = _is_slower(order[ahead], order[moving], shape, operands)
+            if slower:
+                order[ahead], order[moving], moving = order[moving], order[ahead], ahead
+            elif slower is not None:
+                break
+    return order
+
+
+def _is_slower(a: int, b: int, shape: Sequence[int], operands: Sequence[Sequence[int]]) -> bool | None:
+    """The first operand that spans both dimensions and tells them apart decides."""
+    for strides in operands:
+        if strides[a] and strides[b]:
+            if strides[a] != strides[b]:
+                return strides[a] > strides[b]
+            if shape[a] > shape[b]:
+                return True
+    return None

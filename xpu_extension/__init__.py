@@ -1,0 +1,13 @@
+"""Run existing PyTorch code on portable Triton kernels.
+
+with xpu_extension.use_open_triton() as report:
+    model(batch).sum().backward()
+print(report)
+"""
+
+from ._api import disable, enable, is_enabled, use_open_triton
+from ._problems import StrictError
+from ._report import Report
+from ._selection import registered_ops
+
+__all__ = ["Report", "StrictError", "disable", "enable", "is_enabled", "registered_ops", "use_open_triton"]

@@ -1,0 +1,144 @@
+"""Turning the overrides on and off."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+
+from . import _blocks, _registration
+from ._backend import Unavailable, choose_backend, device_type
+from ._blocks import Block
+from ._budget import Budget
+from ._private.torch_api import decorate_with_context, hide_from_dynamo
+from ._problems import StrictError, warn_once
+from ._report import Report
+from ._selection import Names, select
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Options(NamedTuple):
+    enabled: bool
+    overloads: frozenset[str]
+    device: str | None
+    strict: bool
+
+
+def _open(options: _Options) -> Block:
+    report = Report()
+    if not options.enabled:
+        return Block(report)
+    try:
+        backend = choose_backend(options.device)
+    except Unavailable as cause:
+        if options.strict:
+            raise StrictError(f"xpu_extension: {cause}") from None
+        report._note = f"{cause}, so everything runs on PyTorch's own kernels"
+        warn_once(report._note)
+        return Block(report)
+    budget = Budget() if backend.interpreted and options.device is None else None
+    _registration.acquire(backend)
+    return Block(report, backend, options.overloads, options.strict, budget)
+
+
+def _release(block: Block) -> None:
+    if block.backend is not None:
+        _registration.release(block.backend)
+
+
+class _Context:
+    """What `use_open_triton` returns. It can be entered again, also while open and from several threads."""
+
+    def __init__(self, options: _Options) -> None:
+        self._options = options
+        self._entered: list[tuple[int, Block]] = []
+
+    @hide_from_dynamo
+    def __enter__(self) -> Report:
+        block = _open(self._options)
+        self._entered.append((threading.get_ident(), block))
+        _blocks.push(block)
+        return block.report
+
+    @hide_from_dynamo
+    def __exit__(self, *exception: object) -> None:
+        thread, entered = threading.get_ident(), self._entered[:]
+        entry = ([entry for entry in entered if entry[0] == thread] or entered)[-1]
+        self._entered.remove(entry)
+        _blocks.close(entry[1])
+        _release(entry[1])
+
+    def __call__(self, function: F) -> F:
+        if not inspect.iscoroutinefunction(function):
+            return cast(F, decorate_with_context(lambda: _Context(self._options), function))
+
+        @functools.wraps(function)
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            with _Context(self._options):
+                return await function(*args, **kwargs)
+
+        return cast(F, awaited)
+
+
+@hide_from_dynamo
+def use_open_triton(
+    enabled: bool = True,
+    *,
+    include: Names = None,
+    exclude: Names = None,
+    device: str | torch.device | None = None,
+    strict: bool = False,
+) -> _Context:
+    """Run PyTorch ops on Triton kernels inside a `with` block or a decorated function. Entering gives a `Report`.
+
+    A block belongs to its thread and to the backward passes started in it. The innermost block decides.
+
+    Args:
+        enabled: False turns the overrides off for the block.
+        include: Serve only these ops. `registered_ops()` lists the names.
+        exclude: Leave these ops to PyTorch.
+        device: The type of device whose tensors are served. By default the accelerator, or without one the CPU.
+            "cpu" runs the kernels in Triton's interpreter, which is for checking and not for speed.
+        strict: Raise `StrictError` when a valid call is unsupported or a kernel fails to build.
+    """
+    if enabled not in (True, False):
+        raise TypeError(
+            f"enabled must be True or False, not {enabled!r}. "
+            "As a decorator write @use_open_triton(), and name ops with include=."
+        )
+    return _Context(_Options(enabled, select(include, exclude), device_type(device), strict))
+
+
+_default_lock = threading.Lock()
+
+
+def _set_default(block: Block) -> None:
+    with _default_lock:
+        _release(_blocks.swap_default(block))
+
+
+@hide_from_dynamo
+def enable(
+    *, include: Names = None, exclude: Names = None, device: str | torch.device | None = None, strict: bool = False
+) -> Report:
+    """Turn the overrides on for every thread, wherever no block says otherwise. Replaces an earlier `enable`."""
+    block = _open(_Options(True, select(include, exclude), device_type(device), strict))
+    _set_default(block)
+    return block.report
+
+
+@hide_from_dynamo
+def disable() -> None:
+    """Undo `enable`. Open blocks keep their own setting."""
+    _set_default(Block(Report()))
+
+
+@hide_from_dynamo
+def is_enabled() -> bool:
+    """Whether the overrides are on for the calling thread."""
+    return _blocks.current().backend is not None

@@ -1,0 +1,60 @@
+"""Which block decides a call: the innermost open one of the thread, or else the default that `enable` set.
+
+A thread's blocks are an immutable tuple in PyTorch's thread-local state, which autograd hands on to the threads
+that run a backward pass.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ._private.torch_api import read_thread_state, write_thread_state
+from ._report import Report
+
+if TYPE_CHECKING:
+    from ._backend import Backend
+    from ._budget import Budget
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    report: Report
+    backend: Backend | None = None
+    """None if the block turns the overrides off."""
+    overloads: frozenset[str] = frozenset()
+    strict: bool = False
+    budget: Budget | None = None
+    closed: bool = False
+
+
+_default = Block(Report())
+
+
+def current() -> Block:
+    blocks = read_thread_state()
+    if blocks:
+        for block in blocks:
+            # A block can be closed from another thread, which cannot reach this tuple.
+            if not block.closed:
+                return block
+    return _default
+
+
+def push(block: Block) -> None:
+    write_thread_state((block, *_open_blocks()))
+
+
+def close(block: Block) -> None:
+    block.closed = True
+    write_thread_state(_open_blocks())
+
+
+def swap_default(block: Block) -> Block:
+    global _default
+    previous, _default = _default, block
+    return previous
+
+
+def _open_blocks() -> tuple[Block, ...]:
+    return tuple([block for block in read_thread_state() or () if not block.closed])

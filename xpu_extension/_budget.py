@@ -1,0 +1,34 @@
+"""Limits on the interpreter when nobody asked for it, so that a program without a GPU never appears to hang."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+MAX_ELEMENTS = 2**18
+BLOCK_SECONDS = 10.0
+PROCESS_SECONDS = 30.0
+
+
+class Budget:
+    """The time that one block has spent in the interpreter."""
+
+    spent_in_process = 0.0
+
+    def __init__(self) -> None:
+        self.spent = 0.0
+
+    def refusal(self, elements: int) -> str | None:
+        if elements > MAX_ELEMENTS:
+            return "too large for the interpreter"
+        if self.spent >= BLOCK_SECONDS or Budget.spent_in_process >= PROCESS_SECONDS:
+            return "interpreter time budget spent"
+        return None
+
+    def charge(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return work(*arguments)
+        finally:
+            seconds = time.perf_counter() - start
+            self.spent += seconds
+            Budget.spent_in_process += seconds

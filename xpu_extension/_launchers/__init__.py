@@ -1,0 +1,1 @@
+"""Launchers run plans. They know nothing about any particular op."""

@@ -1,0 +1,57 @@
+"""Splitting a launch into what is compiled and what is passed at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..ops.plan import Kind, Launch, Number, ScalarArgument, Tensor
+
+Argument = Tensor | ScalarArgument | Number
+_RUN_TIME = frozenset([Tensor, ScalarArgument, Number])
+
+
+class Variant(NamedTuple):
+    """One compilation of a kernel. `parameters` are the launch's arguments, with a `Kind` for each run-time one."""
+
+    kernel: Any
+    parameters: tuple[Any, ...]
+    warps: int
+    fuse_multiply_add: bool
+
+
+def split(launch: Launch) -> tuple[Variant, list[Argument]]:
+    """The run-time arguments come flattened, in the order that the compiled kernel takes them."""
+    arguments: list[Argument] = []
+    parameters = _strip(launch.arguments, arguments)
+    return Variant(launch.kernel, parameters, launch.warps, launch.fuse_multiply_add), arguments
+
+
+def _strip(items: tuple[Any, ...], arguments: list[Argument]) -> tuple[Any, ...]:
+    parameters = []
+    for item in items:
+        if type(item) in _RUN_TIME:
+            arguments.append(item)
+            item = item.kind
+        elif type(item) is tuple:
+            item = _strip(item, arguments)
+        parameters.append(item)
+    return tuple(parameters)
+
+
+def leaves(parameters: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each kind or constant, with its position in the nested tuples."""
+    for index, item in enumerate(parameters):
+        if type(item) is tuple:
+            yield from leaves(item, (*path, index))
+        else:
+            yield (*path, index), item
+
+
+def kinds(variant: Variant) -> list[Kind]:
+    return [item for _, item in leaves(variant.parameters) if isinstance(item, Kind)]
+
+
+def nest(parameters: tuple[Any, ...], values: Iterator[Any]) -> tuple[Any, ...]:
+    """The shape of `parameters`, with the next of `values` in place of each kind or constant."""
+    return tuple([nest(item, values) if type(item) is tuple else next(values) for item in parameters])

@@ -1,0 +1,56 @@
+"""Calling PyTorch's own kernel from inside an override."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ._planning import Role, Signature
+from ._private.torch_api import key_set_of, without_torch_function
+
+
+class _ThreadState(threading.local):
+    falling_back = False
+    """The ops that a native kernel calls during a fallback stay native, and are not counted."""
+    reentry: "NativeKernel | None" = None
+
+
+state = _ThreadState()
+
+
+class NativeKernel:
+    """The kernel that an op had before it was overridden."""
+
+    def __init__(self, signature: Signature, dispatch_key: str) -> None:
+        self._overload = signature.overload
+        self._kernel = torch.library.get_kernel(signature.overload, dispatch_key)
+        self._keys = key_set_of(dispatch_key)
+        self._tensor_positions = [position for position, role in enumerate(signature.roles) if role is Role.TENSOR]
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if state.reentry is self:
+            state.reentry = None
+        elif self._has_wrapped_number(args):
+            # `x + 2` arrives with a bare 2. A tensor in its place would promote differently, and call_boxed takes
+            # the number only while a call of the op from Python is under way. So make one, and pass it straight on.
+            state.reentry = self
+            try:
+                with without_torch_function():
+                    return self._overload(*args, **kwargs)
+            finally:
+                state.reentry = None
+        return self._kernel.call_boxed(self._keys, *args, **kwargs)
+
+    def fall_back(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        outer, state.falling_back = state.falling_back, True
+        try:
+            return self(args, kwargs)
+        finally:
+            state.falling_back = outer
+
+    def _has_wrapped_number(self, args: Sequence[Any]) -> bool:
+        for position in self._tensor_positions:
+            if position < len(args) and isinstance(args[position], int | float | complex):
+                return True
+        return False

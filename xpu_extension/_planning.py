@@ -1,0 +1,104 @@
+"""From the arguments of a real call to its plan."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ._private.torch_api import has_names, overload_of, schema_of
+from .ops.plan import VECTOR_BYTES, Decline, Device, Plan, Scalar, Tensor, Unsupported
+from .ops.registry import Op
+
+
+class Role(enum.IntEnum):
+    """What an argument contributes to the key of a plan."""
+
+    TENSOR = 0
+    """Its metadata. It may also be None, or a Python number standing in for a tensor."""
+    TENSORS = 1
+    SCALAR = 2
+    """Its type alone: the value is read at each call."""
+    CONSTANT = 3
+    """Its value."""
+
+
+_ROLES = {"Tensor": Role.TENSOR, "List[Tensor]": Role.TENSORS, "number": Role.SCALAR, "float": Role.SCALAR}
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
+
+
+class Signature:
+    """An op's schema, as far as keys and planners need it."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.overload = overload_of(op.overload)
+        arguments = schema_of(self.overload).arguments
+        self.positions = {argument.name: position for position, argument in enumerate(arguments)}
+        self.defaults = [argument.default_value for argument in arguments]
+        self.roles = [
+            Role.CONSTANT if argument.name in op.keyed else _ROLES.get(_unwrapped(str(argument.type)), Role.CONSTANT)
+            for argument in arguments
+        ]
+
+    def complete(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """Every argument in schema order. The dispatcher leaves out those that have their default."""
+        values = [*args, *self.defaults[len(args) :]]
+        for name, value in kwargs.items():
+            values[self.positions[name]] = value
+        return values
+
+    def inputs(self, values: Sequence[Any]) -> list[Any]:
+        """The tensors and run-time scalars of a call. A plan's slots number them in this order."""
+        inputs = []
+        for role, value in zip(self.roles, values, strict=True):
+            if role is Role.TENSORS:
+                inputs += value
+            elif role is not Role.CONSTANT and value is not None:
+                inputs.append(value)
+        return inputs
+
+    def plan(self, values: Sequence[Any], device: Device, place: torch.device) -> Plan:
+        """Plan the call for `device`, on which tensors at `place` are taken to lie. Raises `Decline`."""
+        inputs = self.inputs(values)
+        specs = iter([_describe(value, slot, place) for slot, value in enumerate(inputs)])
+        arguments: list[Any] = []
+        for role, value in zip(self.roles, values, strict=True):
+            if role is Role.CONSTANT or value is None:
+                arguments.append(tuple(value) if isinstance(value, list) else value)
+            else:
+                arguments.append([next(specs) for _ in value] if role is Role.TENSORS else next(specs))
+        plan = Plan(device, len(inputs))
+        results = self.op.planner(plan, *arguments)
+        plan.results = results if isinstance(results, tuple) else (results,)
+        return plan
+
+    def place(self, values: Sequence[Any], device_type: str) -> torch.device:
+        """The device that the call runs on."""
+        for value in self.inputs(values):
+            if isinstance(value, torch.Tensor) and value.device.type == device_type:
+                return value.device
+        raise Decline("no tensor on the device")
+
+
+def _unwrapped(name: str) -> str:
+    return name.removeprefix("Optional[").removesuffix("]") if name.startswith("Optional[") else name
+
+
+def _describe(value: Any, slot: int, place: torch.device) -> Tensor | Scalar:
+    if not isinstance(value, torch.Tensor):
+        return Scalar(slot, _NUMBER_DTYPES.get(type(value)) or torch.get_default_dtype(), wrapped=True)
+    shape, address = tuple(value.shape), value.data_ptr()
+    if 0 in shape:
+        raise Decline("empty tensor")
+    if value.is_neg() or value.is_conj() or not address:
+        raise Decline("lazily negated, conjugated or zero tensor")
+    if has_names and has_names(value):
+        raise Unsupported("named tensor")
+    if value.device == place:
+        return Tensor(slot, value.dtype, shape, value.stride(), address % VECTOR_BYTES == 0)
+    if shape or not value.is_cpu:
+        raise Decline("tensors on different devices")
+    return Scalar(slot, value.dtype, wrapped=False)

@@ -1,0 +1,99 @@
+"""PyTorch's private APIs."""
+
+import atexit
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._contextlib import context_decorator as decorate_with_context
+
+__all__ = ["decorate_with_context"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+THREAD_STATE_KEY = "xpu_extension.blocks"
+
+without_torch_function = torch._C.DisableTorchFunction
+has_names: Callable[[torch.Tensor], bool] | None = getattr(torch.Tensor, "has_names", None)
+
+_is_stashed, _get_stashed = torch._C._is_key_in_tls, torch._C._get_obj_in_tls
+_unstash = getattr(torch._C, "_remove_obj_from_tls", None)
+
+
+def read_thread_state() -> Any:
+    return _get_stashed(THREAD_STATE_KEY) if _is_stashed(THREAD_STATE_KEY) else None
+
+
+def write_thread_state(value: Any) -> None:
+    """Unlike a `threading.local`, this state follows a backward pass onto autograd's threads."""
+    if not value and _unstash:
+        _unstash(THREAD_STATE_KEY)
+        return
+    if not _unstash and threading.current_thread() is not threading.main_thread():
+        _let_threads_finish()
+    torch._C._stash_obj_in_tls(THREAD_STATE_KEY, value)
+
+
+@functools.cache
+def _let_threads_finish() -> None:
+    # Where stashed state cannot be removed, a thread takes the GIL to free it after `join` has already returned.
+    # If the interpreter is shutting down by then, the process aborts.
+    atexit.register(time.sleep, 0.02)
+
+
+def hide_from_dynamo(function: F) -> F:
+    """Like `torch.compiler.disable`, without importing Dynamo or adding a wrapper to each call."""
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return torch.compiler.disable(function)
+    function.__dict__.update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return function
+
+
+def is_only_thread() -> bool:
+    """Whether no other thread can be dispatching ops. Process groups run some on threads that Python cannot see."""
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return threading.active_count() == 1 and len(sys._current_frames()) == 1 and not distributed
+
+
+def destroy_library(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def overload_of(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def schema_of(overload: Any) -> torch.FunctionSchema:
+    return overload._schema
+
+
+def dispatch_key_of(device_type: str) -> str:
+    return torch._C._dispatch_key_for_device(device_type)
+
+
+def key_set_of(dispatch_key: str) -> Any:
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key))
+
+
+def view_flags_reader(overload: str) -> Callable[[torch.Tensor], Any] | None:
+    """Reads those of a tensor's flags that can reach this op. For most ops the dispatcher resolves the lazy ones."""
+    if any(
+        torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key) for key in ("Negative", "Conjugate")
+    ):
+        return lambda tensor: (tensor.is_neg(), tensor.is_conj(), has_names and has_names(tensor))
+    return has_names
+
+
+def allocator_for(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+    """`empty_strided` on `device`, which must be the current one."""
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    return direct or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))
