@@ -22,9 +22,9 @@ Dims = list[tuple[int, int]]
 @jit
 def locate(index: tl.tensor, walk: tl.tuple) -> tl.tensor:
     offset = index * 0
+    # Unsigned division takes about half the instructions of signed.
+    unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
     for dim in tl.static_range(0, len(walk) - 1, 2):
-        # Unsigned division takes about half the instructions of signed.
-        unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
         size = walk[dim + 1].to(unsigned)
         offset += (index.to(unsigned) % size).to(index.dtype) * walk[dim]
         index = (index.to(unsigned) // size).to(index.dtype)

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from .addressing import cdiv, index_type, offsets, power_of_two
 from .dtypes import HALVES, compute_type, convert, divide
 from .language import jit, tl
-from .plan import Plan, Tensor, integer
+from .plan import Device, Plan, Tensor, integer
 from .reduction import MAX_CHAIN, reduce_dims, scratch_limit
 from .row_norm_forward import segment_length, wide_tile
 from .rows import (
@@ -32,6 +32,7 @@ from .rows import (
     load_vector,
     parts_of,
     peel_of,
+    row_count,
     row_sum,
     staged,
     store_parts,
@@ -168,8 +169,10 @@ def backward_tile(width: int, itemsize: int) -> RowTile:
     return RowTile(area // columns, columns, 128 if 256 <= columns <= 4096 else 256, 2 if columns <= 2048 else 1, 3)
 
 
-def shares_tile(width: int) -> RowTile:
-    return RowTile(256, 8, 128) if width < 2048 else RowTile(128, 32, 256)
+def shares_tile(device: Device, width: int) -> RowTile:
+    """About one program for each multiprocessor, with most of its shares in one load."""
+    columns = min(1024, max(8, power_of_two(cdiv(width, device.multiprocessors))))
+    return RowTile(min(256, 4096 // columns), columns, 256)
 
 
 def row_norm_gradients(
@@ -218,7 +221,7 @@ def row_norm_gradients(
         d_x and as_matrix(d_x, axis),
         d_weight and shares[0],
         d_bias and shares[-1],
-        integer(rows),
+        row_count(rows, axis, x, grad),
         integer(width, x.vector),
         *(tile.rows, tile.columns, parts_of(peeled), peeled, tile.stages, blocks > 1, compute, index),
         threads=tile.threads,
@@ -252,7 +255,7 @@ def allocate_shares(plan: Plan, programs: int, outputs: Sequence[Tensor]) -> Seq
 def sum_shares(plan: Plan, shares: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     if shares is not outputs:
         count, width = shares[0].shape
-        tile = shares_tile(width)
+        tile = shares_tile(plan.device, width)
         extent = integer(count), integer(width, shares[0].vector), tile.rows, tile.columns
         constants = tuple(range(len(outputs))), index_type(shares[0])
         programs = cdiv(width, tile.columns)

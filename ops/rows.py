@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .addressing import cdiv, dims_of, locate, offsets, operand, peel
 from .dtypes import convert
 from .language import jit, tl
-from .plan import Device, Plan, Tensor, contiguous_strides
+from .plan import Device, Number, Plan, Tensor, contiguous_strides, integer
 from .pointwise import identity, map_elements
 
 SECTOR_BYTES = 32
@@ -42,9 +42,11 @@ def column_parts(
 
 @jit
 def _pointers(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    offset = offsets(matrix, (row, column))
     if ALIGNED > 1:
-        offset = tl.multiple_of(offset, [1, ALIGNED])
+        # The same offsets, in a form whose alignment the compiler can see.
+        offset = tl.cdiv(locate(row, matrix[1]), ALIGNED) * ALIGNED + tl.arange(0, column.shape[1])[None, :]
+    else:
+        offset = offsets(matrix, (row, column))
     return matrix[0] + offset
 
 
@@ -109,6 +111,12 @@ class RowTile(NamedTuple):
 def as_matrix(tensor: Tensor, axis: int) -> tuple[Any, ...]:
     """The dimensions before `axis` number the rows, and the others the columns."""
     return operand(tensor, dims_of(tensor, 0, axis), dims_of(tensor, axis))
+
+
+def row_count(rows: int, axis: int, *matrices: Tensor) -> Number:
+    """Whether the count holds whole vectors matters only to a matrix that is contiguous down its columns."""
+    columnar = any([dims[0][1] == 1 for matrix in matrices if (dims := dims_of(matrix, 0, axis))])
+    return integer(rows, matrices[0].vector if columnar and matrices[0].numel > rows else 1)
 
 
 def as_vector(tensor: Tensor | None) -> tuple[Any, ...] | None:

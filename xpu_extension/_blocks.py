@@ -1,7 +1,7 @@
 """Which block decides a call: the innermost open one of the thread, or else the default that `enable` set.
 
-A thread's blocks are an immutable tuple in PyTorch's thread-local state, which autograd hands on to the threads
-that run a backward pass.
+A thread's blocks are a list in PyTorch's thread-local state, which autograd shares with the threads that run a
+backward pass. So the list is replaced, never changed.
 """
 
 from __future__ import annotations
@@ -35,14 +35,14 @@ def current() -> Block:
     blocks = read_thread_state()
     if blocks:
         for block in blocks:
-            # A block can be closed from another thread, which cannot reach this tuple.
+            # A block can be closed from another thread, which cannot reach this list.
             if not block.closed:
                 return block
     return _default
 
 
 def push(block: Block) -> None:
-    write_thread_state((block, *_open_blocks()))
+    write_thread_state([block, *_open_blocks()])
 
 
 def close(block: Block) -> None:
@@ -56,5 +56,5 @@ def swap_default(block: Block) -> Block:
     return previous
 
 
-def _open_blocks() -> tuple[Block, ...]:
-    return tuple([block for block in read_thread_state() or () if not block.closed])
+def _open_blocks() -> list[Block]:
+    return [block for block in read_thread_state() or () if not block.closed]

@@ -42,6 +42,9 @@ class Override:
         self.native = NativeKernel(self.signature, self.backend.dispatch_key)
         library.impl(self.name, self.call, self.backend.dispatch_key, allow_override=True)
 
+    def forget_plans(self) -> None:
+        self.plans.clear()
+
     @hide_from_dynamo
     def call(self, *args: Any, **kwargs: Any) -> Any:
         block = _blocks.current()
@@ -106,7 +109,7 @@ class Override:
         except Exception as error:
             outcome = self.refusal_for(error)
         if len(self.plans) >= MAX_PLANS:
-            self.plans.clear()
+            self.forget_plans()
         self.plans[key] = outcome
         return outcome
 

@@ -93,7 +93,7 @@ def _describe(value: Any, slot: int, place: torch.device) -> Tensor | Scalar:
     shape, address = tuple(value.shape), value.data_ptr()
     if 0 in shape:
         raise Decline("empty tensor")
-    if value.is_neg() or value.is_conj() or not address:
+    if value.is_neg() or value.is_conj() or not (address or value.is_meta):
         raise Decline("lazily negated, conjugated or zero tensor")
     if has_names and has_names(value):
         raise Unsupported("named tensor")

@@ -1,6 +1,7 @@
 """PyTorch's private APIs."""
 
 import atexit
+import ctypes
 import functools
 import sys
 import threading
@@ -28,14 +29,18 @@ def read_thread_state() -> Any:
     return _get_stashed(THREAD_STATE_KEY) if _is_stashed(THREAD_STATE_KEY) else None
 
 
-def write_thread_state(value: Any) -> None:
+def write_thread_state(value: list[Any]) -> None:
     """Unlike a `threading.local`, this state follows a backward pass onto autograd's threads."""
     if not value and _unstash:
         _unstash(THREAD_STATE_KEY)
         return
     if not _unstash and threading.current_thread() is not threading.main_thread():
         _let_threads_finish()
+    references = sys.getrefcount(value)
     torch._C._stash_obj_in_tls(THREAD_STATE_KEY, value)
+    if sys.getrefcount(value) == references:
+        # PyTorch 2.11 keeps the object without taking a reference, yet drops one when it lets go.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 @functools.cache

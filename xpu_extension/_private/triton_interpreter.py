@@ -7,6 +7,7 @@ where its arithmetic differs from a GPU's.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import types
@@ -66,6 +67,9 @@ def _patched() -> Iterator[None]:
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(interpreter.InterpreterBuilder, "cast_impl", _cast)
         scope.set_attr(interpreter.ReduceOps, "sum", _tree_sum)
+        # Overflow checks take most of the time, and report nothing outside debug mode.
+        builder = interpreter.interpreter_builder
+        scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         yield
     finally:
         scope.restore()
