@@ -11,8 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 RATIOS = {"MARE": 5.0, "MERE": 1.5, "RMSE": 1.5}
-# Among fewer rounding errors than this, luck can make either of two equally good kernels look 1.5 times worse.
-POOL_ELEMENTS = 512
+# Errors within a row are correlated, so among fewer than this luck can make an equally good kernel look worse.
+POOL_ELEMENTS = 8192
 POOL_DRAWS = 64
 # A float64 result has no better reference. This is 4,000 times finer than any step taken in float32.
 FLOAT64_TOLERANCE = 2.0**-36

@@ -1,5 +1,9 @@
+import functools
+
 import pytest
 import torch
+
+import xpu_extension
 
 pytest.register_assert_rewrite("tests.verify.compare")
 
@@ -8,3 +12,29 @@ pytest.register_assert_rewrite("tests.verify.compare")
 def seed():
     """Give every test the same random inputs, whichever tests ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def release_gpu_memory(device):
+    """Parallel workers share one GPU, so none may sit on the memory of its largest test."""
+    yield
+    if device.type != "cpu" and torch.accelerator.memory_reserved() > 2**28:
+        torch.accelerator.empty_cache()
+
+
+@pytest.fixture
+def block(device):
+    """`use_open_triton` for the device under test."""
+    return functools.partial(xpu_extension.use_open_triton, device=device.type)
+
+
+@pytest.fixture
+def enable(device):
+    """`enable` for the device under test, undone afterwards."""
+    yield functools.partial(xpu_extension.enable, device=device.type)
+    xpu_extension.disable()
+
+
+@pytest.fixture
+def x(device):
+    return torch.ones(4, 8, device=device)

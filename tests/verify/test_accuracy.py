@@ -49,7 +49,7 @@ def test_a_subtly_wrong_sum_fails(dtype, rows, wrong):
         x = torch.randn(rows, 200, dtype=torch.float64).to(dtype)
         return wrong(x), x.sum(1), x.double().sum(1)
 
-    with pytest.raises(AssertionError, match="MARE|MERE|RMSE"):
+    with pytest.raises(AssertionError, match=r"MARE|MERE|RMSE"):
         assert_accurate(*draw(), redraw=draw)
 
 

@@ -1,0 +1,159 @@
+"""Runs one call with and without the overrides and holds the two to the contract."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.verify.accuracy import assert_accurate
+from tests.verify.inputs import Input, replicate, whole_storage
+from xpu_extension import use_open_triton
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One call to compare. `call` returns every tensor that it writes.
+
+    `args` holds `Input`s and plain values, or is a function from the device to the arguments. Pass a dtype as an
+    argument, not inside `call`, so that the float64 reference can widen it.
+    """
+
+    name: str
+    hits: tuple  # the overloads that the call must reach
+    call: Callable
+    args: tuple | Callable
+    exact: bool = False  # bit-identical to native on a GPU
+    gpu: bool = False  # too large for the interpreter
+    edge: bool = False  # one of the few to run under compute-sanitizer
+
+    def build(self, device):
+        if callable(self.args):
+            return tuple(self.args(device))
+        return tuple(arg.build(device) if isinstance(arg, Input) else arg for arg in self.args)
+
+
+def each(cases):
+    """Run the decorated test once for each `case`."""
+    params = [
+        pytest.param(case, id=case.name, marks=[getattr(pytest.mark, m) for m in ("gpu", "edge") if getattr(case, m)])
+        for case in cases
+    ]
+    return pytest.mark.parametrize("case", params)
+
+
+def check(case, device):
+    """Triton kernels serve the call, and nothing but rounding tells the result from native's."""
+
+    def draw():
+        args = case.build(device)
+        our_args, native_args = replicate(args), replicate(args)
+        with use_open_triton(device=device.type, strict=True) as report:
+            ours = case.call(*our_args)
+        native = case.call(*native_args)
+        assert not report.fallbacks
+        assert set(case.hits) <= set(report.hits), "the Triton kernel did not run"
+        assert _metadata(ours, our_args) == _metadata(native, native_args)
+        _assert_only_results_written(args, our_args, ours)
+        if case.exact and device.type != "cpu":
+            assert_identical(ours, native)
+        with default_dtype(torch.float64):
+            return ours, native, case.call(*replicate(args, widen=True))
+
+    assert_accurate(*draw(), redraw=draw)
+
+
+def check_declined(case, device, reason, strict=False):
+    """PyTorch's own kernel gets the call, and the report says why."""
+    args = case.build(device)
+    our_args, native_args = replicate(args), replicate(args)
+    with use_open_triton(device=device.type, strict=strict) as report:
+        ours = case.call(*our_args)
+    native = case.call(*native_args)
+    assert not report.hits
+    assert set(report.fallbacks) == {(overload, reason) for overload in case.hits}
+    assert _metadata(ours, our_args) == _metadata(native, native_args)
+    assert_identical((ours, our_args), (native, native_args))
+
+
+def check_rejected(case, device):
+    """The call raises PyTorch's own error, strict or not, and is counted as a fallback."""
+    args = case.build(device)
+    expected = error_of(case.call, replicate(args))
+    assert expected, "PyTorch accepts this call"
+    for strict in (False, True):
+        our_args = replicate(args)
+        with use_open_triton(device=device.type, strict=strict) as report:
+            error = error_of(case.call, our_args)
+        assert error == expected
+        assert not report.hits
+        assert set(case.hits) <= {overload for overload, _ in report.fallbacks}
+        _assert_only_results_written(args, our_args, ())
+
+
+def check_served_or_rejected(case, device):
+    """For a call that PyTorch accepts on some devices only."""
+    (check_rejected if error_of(case.call, case.build(device)) else check)(case, device)
+
+
+def error_of(call, args):
+    try:
+        call(*args)
+    except Exception as error:
+        return type(error), str(error).partition("\n")[0]
+    return None
+
+
+def assert_identical(ours, native):
+    """Equal bit for bit, the sign of zero included. Any NaN equals any other."""
+    for index, (our, their) in enumerate(zip(_tensors(ours), _tensors(native), strict=True)):
+        assert (our.dtype, our.shape) == (their.dtype, their.shape)
+        same = (_bytes(our) == _bytes(their)).all(1) | (our.isnan() & their.isnan()).flatten()
+        differing = int((~same).sum())
+        assert differing == 0, f"output {index} is not bit-identical"
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _bytes(tensor):
+    """One row of bytes for each element."""
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach().flatten())
+    return dense.view(torch.uint8).view(tensor.numel(), tensor.itemsize)
+
+
+def _metadata(results, args):
+    """All that a program can observe of results and arguments besides their values."""
+    tensors = _tensors((results, args))
+    return [
+        {
+            "type": (tensor.dtype, tensor.device, tensor.requires_grad),
+            "layout": (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()),
+            "is": [index for index, other in enumerate(tensors) if other is tensor],
+            "aliases": [i for i, other in enumerate(tensors) if other.untyped_storage() is tensor.untyped_storage()],
+        }
+        for tensor in tensors
+    ] + [tensor._version for tensor in _tensors(args) if not tensor.is_inference()]
+
+
+def _assert_only_results_written(before, after, results):
+    for index, (original, arg) in enumerate(zip(_tensors(before), _tensors(after), strict=True)):
+        changed = (_bytes(whole_storage(original)) != _bytes(whole_storage(arg))).any(1)
+        for result in _tensors(results):
+            if result.untyped_storage() is arg.untyped_storage():
+                changed.as_strided(result.shape, result.stride(), result.storage_offset()).fill_(False)
+        overwritten = int(changed.sum())
+        assert overwritten == 0, f"the storage of tensor argument {index} was modified"

@@ -1,0 +1,80 @@
+"""Describes test inputs by their layout, builds them, and copies them with that layout intact."""
+
+import dataclasses
+
+import torch
+from torch.utils._pytree import tree_map
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+TRANSPOSED = (1, 0)
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """A tensor to build. Gaps in its storage are random too, so that a stray read or write shows."""
+
+    shape: tuple
+    dtype: torch.dtype = torch.float32
+    order: tuple | None = None  # dimensions from the slowest in memory to the fastest
+    steps: tuple | None = None  # for each dimension: 1 is dense, 2 is every second element, 0 is expanded
+    pad: int = 0  # unused elements after each run of the fastest dimension
+    offset: int = 0
+    mean: float = 0.0
+    std: float = 1.0
+    put: tuple = ()  # (index, value) pairs that replace random values
+    grad: bool = False
+    on_cpu: bool = False
+
+    def build(self, device):
+        rank = len(self.shape)
+        strides, span, pad = [0] * rank, 1, self.pad
+        for dim in reversed(self.order or range(rank)):
+            if step := self.steps[dim] if self.steps else 1:
+                strides[dim] = span * step
+                span, pad = strides[dim] * max(self.shape[dim], 1) + pad, 0
+        storage = self._random(self.offset + span, "cpu" if self.on_cpu else device)
+        tensor = storage.as_strided(self.shape, strides, self.offset).detach()
+        for index, value in self.put:
+            tensor[index] = value
+        return tensor.requires_grad_(self.grad)
+
+    def _random(self, count, device):
+        if self.dtype == torch.bool:
+            return torch.rand(count, device=device) < 0.5
+        if self.dtype.is_floating_point or self.dtype.is_complex:
+            wide = self.dtype if self.dtype.itemsize >= 4 else torch.float32
+            return (torch.randn(count, dtype=wide, device=device) * self.std + self.mean).to(self.dtype)
+        # The whole range, so that overflow must wrap and nothing can pass through a float unnoticed.
+        return torch.randint(-(2**62), 2**62, (count,), device=device).to(self.dtype)
+
+
+def whole_storage(tensor):
+    """Everything in the storage behind `tensor`, as one dimension."""
+    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+
+
+def replicate(args, widen=False):
+    """Copy `args`, keeping strides, offsets and shared storage. `widen` turns floating types into float64."""
+    storages = {}
+
+    def convert(dtype):
+        return torch.float64 if widen and dtype.is_floating_point else dtype
+
+    def copy(arg):
+        if isinstance(arg, torch.dtype):
+            return convert(arg)
+        if not isinstance(arg, torch.Tensor):
+            return arg
+        key = arg.untyped_storage()
+        if key not in storages:
+            storages[key] = whole_storage(arg).to(convert(arg.dtype), copy=True)
+        view = storages[key].as_strided(arg.shape, arg.stride(), arg.storage_offset())
+        return view.detach().requires_grad_(arg.requires_grad)
+
+    return tree_map(copy, args)
+
+
+def short_name(dtype):
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,26 @@
+"""A plan made for aligned pointers is not replayed on misaligned ones."""
+
+import pytest
+from torch import bfloat16
+
+from tests.verify.cases.add import add, add_
+from tests.verify.cases.layer_norm import norm
+from tests.verify.cases.sum import total
+from tests.verify.compare import check
+from tests.verify.inputs import Input
+
+SHAPE = (37, 768)
+ALIGNED = Input(SHAPE, bfloat16)
+AT_OFFSET = {
+    "add": lambda offset: add("", ALIGNED, Input(SHAPE, bfloat16, offset=offset)),
+    "add_": lambda offset: add_("", Input(SHAPE, bfloat16, offset=offset), ALIGNED),
+    "sum": lambda offset: total("", Input(SHAPE, bfloat16, offset=offset), 0),
+    "layer_norm input": lambda offset: norm("", SHAPE, bfloat16, x={"offset": offset}),
+    "layer_norm weight": lambda offset: norm("", SHAPE, bfloat16, weight={"offset": offset}),
+}
+
+
+@pytest.mark.parametrize("operand", AT_OFFSET)
+def test_one_shape_at_several_storage_offsets(operand, device):
+    for offset in (0, 1, 4, 8):
+        check(AT_OFFSET[operand](offset), device)

@@ -1,0 +1,69 @@
+"""PyTorch's own reference inputs and error inputs for each op."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from torch import bfloat16, float32, int8
+from torch.utils._pytree import tree_leaves
+
+from tests.verify.compare import Case, check, check_declined, check_rejected
+
+# OpInfo name: the overload that it reaches, and the dtypes to try.
+OPS = {
+    "add": ("add.Tensor", (float32, bfloat16, int8)),
+    "sum": ("sum.dim_IntList", (float32, int8)),
+    "native_layer_norm": ("native_layer_norm", (float32,)),
+    "nn.functional.layer_norm": ("native_layer_norm", (bfloat16,)),
+}
+BIT_IDENTICAL = {"add"}
+
+
+def opinfo(name):
+    # Importing the database takes seconds, which only these tests should pay.
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(op for op in op_db if op.name == name and not op.variant_test_name)
+
+
+def as_case(op, hits, samples):
+    """A case whose every build takes the next of `samples`."""
+
+    def build(device):
+        sample = next(samples)
+        return sample.input, sample.args, sample.kwargs
+
+    return Case(op.name, hits, lambda x, args, kwargs: op.op(x, *args, **kwargs), build)
+
+
+def redraws(op, device, dtype, index):
+    """Reference input number `index`, again and again with new values."""
+    while True:
+        yield next(itertools.islice(op.reference_inputs(device, dtype, set_seed=False), index, None))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(name, dtype) for name in OPS for dtype in OPS[name][1]], ids=str)
+def test_reference_inputs(name, dtype, device):
+    op, served = opinfo(name), 0
+    for index, sample in enumerate(op.reference_inputs(str(device), dtype, set_seed=False)):
+        tensors = [leaf for leaf in tree_leaves((sample.input, sample.args)) if isinstance(leaf, torch.Tensor)]
+        if not any(tensor.device.type == device.type for tensor in tensors):
+            continue  # two Python numbers
+        print(index, sample.summary())
+        case = as_case(op, OPS[name][:1], itertools.chain([sample], redraws(op, str(device), dtype, index)))
+        if any(tensor.numel() == 0 for tensor in tensors):
+            check_declined(case, device, "empty tensor", strict=True)
+        else:
+            check(dataclasses.replace(case, exact=name in BIT_IDENTICAL and "alpha" not in sample.kwargs), device)
+            served += 1
+    assert served
+
+
+def test_error_inputs(device):
+    ops = [op for op in map(opinfo, OPS) if op.error_inputs_func]
+    errors = [(op, error.sample_input) for op in ops for error in op.error_inputs(str(device))]
+    assert errors
+    for op, sample in errors:
+        print(op.name, sample.summary())
+        check_rejected(as_case(op, (), iter([sample])), device)
