@@ -59,18 +59,16 @@ class Override:
             if replay is None:
                 replay = self._remember(key, values)
 
+            budget = block.budget
+            reason: str | None
             if isinstance(replay, Refusal):
-                reason: str | None = replay.reason
+                reason = replay.reason
                 if block.strict and replay.problem:
                     self._raise_strict(replay.problem, args, kwargs)
-            else:
-                reason = replay.objection(words) or (block.budget and block.budget.refusal(replay.elements))
-                if not reason:
-                    result = (
-                        block.budget.charge(replay.run, inputs, words) if block.budget else replay.run(inputs, words)
-                    )
-                    block.report._count(self.name)
-                    return result
+            elif not (reason := replay.objection(words) or (budget.refusal(replay, inputs) if budget else None)):
+                result = budget.run(replay, inputs, words) if budget else replay.run(inputs, words)
+                block.report._count(self.name)
+                return result
         block.report._count(self.name, reason)
         return self.native.fall_back(args, kwargs)
 
@@ -78,6 +76,7 @@ class Override:
         """The call's key, its inputs by slot, and for each of those its address or its value."""
         key: list[Any] = [_default_dtype()]
         inputs, words, view_flags = [], [], self._view_flags
+        word: Any
         for role, value in zip(self.signature.roles, values, strict=False):
             if value is None:
                 key.append(None)
@@ -103,9 +102,7 @@ class Override:
         outcome: Replay | Refusal
         try:
             place = self.signature.place(values, self.backend.type)
-            outcome = Replay(
-                self.signature.plan(values, describe_device(place), place), place, values=self.signature.inputs(values)
-            )
+            outcome = Replay(self.signature.plan(values, describe_device(place), place), place)
         except Exception as error:
             outcome = self.refusal_for(error)
         if len(self.plans) >= MAX_PLANS:

@@ -26,12 +26,11 @@ class Replay:
     numbers, and last whatever is derived from those. A launch picks its arguments from that list.
     """
 
-    def __init__(self, plan: Plan, place: torch.device, values: Sequence[Any]) -> None:
-        tensors = [*plan.buffers, *[value for value in values if isinstance(value, torch.Tensor)]]
-        self.elements = max(math.prod(tensor.shape) for tensor in tensors)
+    def __init__(self, plan: Plan, place: torch.device) -> None:
+        self.largest_buffer = max([buffer.numel for buffer in plan.buffers], default=0)
         self._ranges, self._apart = plan.ranges, plan.apart
         self._buffers = [(tuple(buffer.shape), tuple(buffer.strides), buffer.dtype) for buffer in plan.buffers]
-        self._results = [result and result.slot for result in plan.results]
+        self._results = [None if result is None else result.slot for result in plan.results]
         self._allocate = allocator_for(place)
         self._index = place.index
         self._may_switch = place.type != "cpu" and torch.accelerator.device_count() > 1
@@ -81,9 +80,8 @@ class Replay:
             words[position] = derive(words[slot])
         for launch, grid, pick in self._launches:
             launch(grid, pick(words))
-        if len(self._results) == 1:
-            return inputs[self._results[0]]  # type: ignore[index]
-        return tuple([None if slot is None else inputs[slot] for slot in self._results])
+        results = [None if slot is None else inputs[slot] for slot in self._results]
+        return results[0] if len(results) == 1 else tuple(results)
 
 
 @functools.cache

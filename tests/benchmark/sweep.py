@@ -1,0 +1,93 @@
+"""Times candidate tiles for the planners' heuristics: `python -m tests.benchmark.sweep [PATTERN]`.
+
+A candidate stands in for one heuristic function. All are compiled in parallel, then timed one at a time.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import re
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+import xpu_extension
+from tests.benchmark import timing
+from tests.benchmark.candidates import SWEEPS
+from tests.plans import H100, variants_of
+from xpu_extension._backend import choose_backend, describe_device
+from xpu_extension._private.triton_api import compile_variant
+from xpu_extension._registration import overrides_of
+
+_variants = []
+
+
+def standing_in(sweep, candidate):
+    """None stands for the heuristic as it is."""
+    stack = contextlib.ExitStack()
+    if candidate is not None:
+        for module, name in sweep.heuristics:
+            stack.enter_context(mock.patch.object(module, name, lambda *args: sweep.answer(candidate, *args)))
+    return stack
+
+
+def compile_all(sweeps, device, target):
+    variants = {}
+    for sweep in sweeps:
+        args = sweep.case.make("meta")
+        for candidate in (None, *sweep.candidates):
+            with standing_in(sweep, candidate):
+                variants.update(dict.fromkeys(variants_of(sweep.case.run, args, device)))
+    _variants[:] = [(variant, target) for variant in variants]
+    print(f"compiling {len(variants)} kernels for {sum(len(sweep.candidates) for sweep in sweeps)} candidates")
+    with multiprocessing.get_context("fork").Pool() as pool:
+        pool.map(_compile, range(len(variants)), chunksize=1)
+
+
+def _compile(index):
+    with contextlib.suppress(Exception):  # it fails again, with its message, when it is timed
+        compile_variant(*_variants[index])
+
+
+def measure(sweep, candidate, sets):
+    for override in overrides_of(choose_backend(None)):
+        override.forget_plans()
+    try:
+        with standing_in(sweep, candidate), xpu_extension.use_open_triton(strict=True):
+            return timing.device_time(sweep.case.run, sets)
+    except xpu_extension.StrictError:
+        return float("inf")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the sweeps' names")
+    parser.add_argument("--output", type=Path, help="append every time to this file, one JSON line for each sweep")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no sweep after this long")
+    options = parser.parse_args()
+    start = time.monotonic()
+    sweeps = [sweep for sweep in SWEEPS if re.search(options.pattern, sweep.name)]
+    if not torch.cuda.is_available():
+        compile_all(sweeps, H100, GPUTarget("cuda", 90, 32))
+        print("no GPU: compiled for sm_90, timed nothing")
+        return
+    compile_all(sweeps, describe_device(torch.device("cuda", 0)), driver.active.get_current_target())
+    for sweep in sweeps:
+        if (elapsed := time.monotonic() - start) > options.seconds:
+            break
+        floor, sets = timing.floor_time(sweep.case.bytes_moved), timing.rotating_sets(sweep.case.make, "cuda")
+        current = measure(sweep, None, sets)
+        times = sorted((round(measure(sweep, candidate, sets), 1), str(candidate)) for candidate in sweep.candidates)
+        print(f"[{elapsed:.0f} s] {sweep.name}: floor {floor:.1f}, now {current:.1f}, best {times[0]}", flush=True)
+        if options.output:
+            with options.output.open("a") as file:
+                print(json.dumps({"name": sweep.name, "floor": floor, "now": current, "times": times}), file=file)
+
+
+if __name__ == "__main__":
+    main()

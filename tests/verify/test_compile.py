@@ -1,0 +1,75 @@
+"""Every kernel compiles for GPUs that are not here, and keeps the vector loads that its speed rests on."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+import torch
+from triton.backends.compiler import GPUTarget
+
+from tests.benchmark.cases import CASES as BENCHMARKS
+from tests.plans import H100, variants_of
+from tests.verify.cases import CASES
+from xpu_extension import ops
+from xpu_extension._private.triton_api import compile_variant
+
+SM_90 = GPUTarget("cuda", 90, 32)
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), dataclasses.replace(H100, multiprocessors=108, shared_bytes=166912)),
+    "sm_90": (SM_90, H100),
+    "sm_100": (GPUTarget("cuda", 100, 32), dataclasses.replace(H100, multiprocessors=148)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), dataclasses.replace(H100, warp_size=64, shared_bytes=65536)),
+}
+
+
+@functools.cache
+def benchmark_variants(device):
+    return [variant for case in BENCHMARKS for variant in variants_of(case.run, case.make("meta"), device)]
+
+
+def launched_kernels():
+    """Found in the source, so that none is forgotten."""
+    kernels = set()
+    for found in pkgutil.iter_modules(ops.__path__):
+        module = importlib.import_module(f"{ops.__name__}.{found.name}")
+        functions = [value for value in vars(module).values() if hasattr(value, "arg_names")]
+        kernels |= {function for function in functions if "tl.program_id" in inspect.getsource(function.fn)}
+    return sorted(kernels, key=lambda kernel: kernel.__name__)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("kernel", launched_kernels(), ids=lambda kernel: kernel.__name__)
+def test_kernel_compiles_and_fits(kernel, name):
+    target, device = TARGETS[name]
+    variants = [variant for variant in benchmark_variants(device) if variant.kernel is kernel]
+    assert variants, "no benchmark reaches this kernel"
+    for variant in {variants[0], max(variants, key=lambda variant: (variant.warps, len(str(variant.parameters))))}:
+        compiled = compile_variant(variant, target)
+        assert compiled.kernel
+        assert compiled.metadata.shared <= device.shared_bytes
+
+
+@pytest.mark.parametrize("case", [case for case in BENCHMARKS if case.group == "core"], ids=lambda case: case.name)
+def test_the_first_launch_loads_whole_vectors(case):
+    ptx = compile_variant(variants_of(case.run, case.make("meta"))[0], SM_90).asm["ptx"]
+    assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\S* .*0x10", ptx)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.edge][::3], ids=lambda case: case.name)
+def test_edge_shapes_compile(case):
+    variants = variants_of(case.call, case.build("cpu"))
+    assert variants
+    assert all(compile_variant(variant, SM_90).kernel for variant in variants)
+
+
+def test_offsets_past_32_bits_compile():
+    x = torch.empty(2**20, 4096, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    weight = torch.empty(4096, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    variants = variants_of(lambda x, w: torch.layer_norm(x + w, (4096,), w).sum(0).backward(w), (x, weight))
+    wide = [variant for variant in variants if variant.parameters[-1] == torch.int64]
+    assert len({variant.kernel for variant in wide}) >= 4
+    assert all(compile_variant(variant, SM_90).kernel for variant in wide)

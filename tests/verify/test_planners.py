@@ -1,0 +1,74 @@
+"""What plans promise on any device: few compilations, little scratch memory, and no more than the device has."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.benchmark.cases import CASES as BENCHMARKS
+from tests.plans import H100, plans_of, variants_of
+from xpu_extension.ops.plan import TYPE_NAMES, Device, Unsupported
+
+SMALL = Device("other", 2, 64, 16384, dtypes=frozenset(TYPE_NAMES) - {torch.float64}, max_threads=256)
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def norm_backward(x, weight):
+    statistics = meta(len(x), 1, dtype=torch.promote_types(x.dtype, torch.float32))
+    return torch.ops.aten.native_layer_norm_backward(
+        x, x, weight.shape, statistics, statistics, weight, weight, [True] * 3
+    )
+
+
+CALLS = {
+    "add": lambda x, weight: x + x,
+    "add of a row": lambda x, weight: x + weight,
+    "add of a scalar": lambda x, weight: x + len(x),
+    "layer norm": lambda x, weight: F.layer_norm(x, weight.shape, weight, weight),
+    "layer norm backward": norm_backward,
+    "sum of rows": lambda x, weight: x.sum(1),
+    "sum of columns": lambda x, weight: x.sum(0),
+    "sum of all": lambda x, weight: x.sum(),
+}
+
+
+@pytest.mark.parametrize("width", [64, 768, 5001, 16384])
+@pytest.mark.parametrize("name", CALLS)
+def test_the_number_of_rows_causes_few_compilations(name, width):
+    rows = [*range(1, 40), *range(40, 2001, 49), 2000]
+    variants = {variant for count in rows for variant in variants_of(CALLS[name], (meta(count, width), meta(width)))}
+    assert 1 <= len(variants) <= 6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(8, 2**22), (300, 8191), (2**22, 128), (2**18, 8192), (4096, 1_000_003)])
+@pytest.mark.parametrize("name", ["layer norm", "layer norm backward", "sum of rows", "sum of columns"])
+def test_scratch_is_small(name, shape, dtype):
+    x = meta(*shape, dtype=dtype)
+    (plan,) = plans_of(CALLS[name], (x, meta(shape[1], dtype=dtype)))
+    scratch = sum(buffer.numel * buffer.dtype.itemsize for buffer in plan.buffers if buffer not in plan.results)
+    assert scratch <= max(0.05 * x.nbytes, 16e6)
+
+
+@pytest.mark.parametrize("case", BENCHMARKS, ids=lambda case: case.name)
+def test_launches_fit_a_small_device(case):
+    launches = [launch for plan in plans_of(case.run, case.make("meta"), SMALL) for launch in plan.launches]
+    assert launches
+    for launch in launches:
+        assert 1 <= launch.warps * SMALL.warp_size <= SMALL.max_threads
+        assert launch.grid[0] >= 1 and launch.grid[1:] == (1, 1)
+
+
+def test_a_dtype_that_the_device_lacks_is_unsupported():
+    x = meta(4, dtype=torch.float64)
+    assert plans_of(torch.add, (x, x), H100)
+    with pytest.raises(Unsupported, match="unsupported dtype"):
+        plans_of(torch.add, (x, x), SMALL)
+
+
+def test_a_grid_past_the_limit_is_unsupported():
+    x = meta(2**20)
+    with pytest.raises(Unsupported, match="grid"):
+        plans_of(torch.add, (x, x), Device("other", 2, 32, 16384, max_programs=8))
