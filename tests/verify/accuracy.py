@@ -30,9 +30,10 @@ def assert_accurate(ours, native, reference, redraw=None):
     draws = [_outputs(ours, native, reference)]
     for index, output in enumerate(draws[0]):
         problem = _problem(*output)
-        if problem and redraw and output[0].numel() < POOL_ELEMENTS:
-            wanted = min(POOL_DRAWS, math.ceil(POOL_ELEMENTS / output[0].numel()))
-            draws += [_outputs(*redraw()) for _ in range(wanted - len(draws))]
+        pooled = 1
+        while problem and redraw and pooled < POOL_DRAWS and pooled * output[0].numel() < POOL_ELEMENTS:
+            pooled *= 4
+            draws += [_outputs(*redraw()) for _ in range(pooled - len(draws))]
             problem = _problem(*(torch.stack(side) for side in zip(*(draw[index] for draw in draws), strict=True)))
         assert not problem, f"output {index}, {output[0].dtype} {tuple(output[0].shape)}: {problem}"
 

@@ -18,6 +18,8 @@ OPS = {
     "nn.functional.layer_norm": ("native_layer_norm", (bfloat16,)),
 }
 BIT_IDENTICAL = {"add"}
+# The few larger samples take the interpreter seconds each, so they run on a GPU only.
+INTERPRETER_ELEMENTS = 2**18
 
 
 def opinfo(name):
@@ -50,6 +52,8 @@ def test_reference_inputs(name, dtype, device):
         tensors = [leaf for leaf in tree_leaves((sample.input, sample.args)) if isinstance(leaf, torch.Tensor)]
         if not any(tensor.device.type == device.type for tensor in tensors):
             continue  # two Python numbers
+        if device.type == "cpu" and any(tensor.numel() > INTERPRETER_ELEMENTS for tensor in tensors):
+            continue
         print(index, sample.summary())
         case = as_case(op, OPS[name][:1], itertools.chain([sample], redraws(op, str(device), dtype, index)))
         if any(tensor.numel() == 0 for tensor in tensors):

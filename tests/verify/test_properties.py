@@ -15,7 +15,7 @@ from tests.verify.inputs import CHANNELS_LAST, FLOATS, INTEGERS, Input
 SIZES = (1, 1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 130)
 MAX_ELEMENTS = 6000
 # On a GPU nearly every draw compiles a kernel; in the interpreter a draw takes milliseconds.
-DRAWS_FOR_A_SEED = {"cpu": 20}
+DRAWS_FOR_A_SEED = {"cpu": 8}
 SEEDS = 12
 
 

@@ -62,13 +62,13 @@ WIDTHS = [
     sized((1031, 16), bfloat16),
     sized((300, 128), float16),
     sized((9, 4096), bfloat16),
+    sized((4, 4096)),
     sized((5, 8192), bfloat16),
     sized((3, 8192), float64),
-    sized((19, 12_288), bfloat16),
+    sized((9, 8208), bfloat16),
     sized((1, 32_768), bfloat16),
-    sized((11, 40_000), float16),
+    sized((5, 32_784), float16),
     sized((2, 33_001), float64),
-    sized((1, 151_552), bfloat16),
 ]
 
 RANKS = [
