@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/python -m xpu_extension demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 tests/verify
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal tests/verify
 	$(BIN)/python -m pytest -q tests/benchmark
 
 lint: $(READY)

@@ -40,18 +40,30 @@ def inverse_deviation(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @jit
+def _refined(mean: tl.tensor, residue: tl.tensor, variance: tl.tensor) -> tl.tuple:
+    """The correction to a rounded mean, and the variance about the corrected one.
+
+    `residue` is the mean of the deviations. It makes a constant row come out as exactly zero. Where the mean is
+    smaller than the spread, the deviations are rounded more coarsely than the mean was, and it is ignored.
+    """
+    residue = tl.where(mean * mean > variance, residue, 0)
+    variance -= residue * residue
+    return residue, tl.where(variance < 0, 0, variance)
+
+
+@jit
 def standardise(
     values: tl.tuple, parts: tl.tuple, width: tl.tensor, eps: tl.tensor, PARTS: tl.tuple, REFINE: tl.constexpr
 ) -> tl.tuple:
-    """Returns (x - mean) * rstd, mean and rstd."""
+    """Returns (x - mean) * rstd, mean and rstd. Half-precision inputs have too few digits to need REFINE."""
     mean = divide(row_sum(values), width)
     values = [tl.where(parts[i][1], values[i] - mean, 0) for i in PARTS]
+    variance = divide(row_sum([value * value for value in values]), width)
     if REFINE:
-        # The sum above is rounded unless the input is narrower than it. This removes what that left in the mean.
-        residue = divide(row_sum(values), width)
-        values = [tl.where(parts[i][1], values[i] - residue, 0) for i in PARTS]
+        residue, variance = _refined(mean, divide(row_sum(values), width), variance)
+        values = [value - residue for value in values]
         mean += residue
-    rstd = inverse_deviation(divide(row_sum([value * value for value in values]), width), eps)
+    rstd = inverse_deviation(variance, eps)
     return [value * rstd for value in values], mean, rstd
 
 
@@ -104,8 +116,9 @@ def row_norm(
 def pooled(counts: tl.tensor, means: tl.tensor, squares: tl.tensor, total: tl.tensor) -> tl.tuple:
     """The mean and the sum of squared deviations of several groups together, from those of each group."""
     mean = divide(tl.sum(counts * means), total)
-    mean += divide(tl.sum(counts * (means - mean)), total)
-    return mean, tl.sum(squares + counts * (means - mean) * (means - mean))
+    variance = divide(tl.sum(squares + counts * (means - mean) * (means - mean)), total)
+    residue, variance = _refined(mean, divide(tl.sum(counts * (means - mean)), total), variance)
+    return mean + residue, variance * total
 
 
 @jit

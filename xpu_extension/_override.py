@@ -64,6 +64,7 @@ class Override:
             if isinstance(replay, Refusal):
                 reason = replay.reason
                 if block.strict and replay.problem:
+                    block.report._count(self.name, reason)
                     self._raise_strict(replay.problem, args, kwargs)
             elif not (reason := replay.objection(words) or (budget.refusal(replay, inputs) if budget else None)):
                 result = budget.run(replay, inputs, words) if budget else replay.run(inputs, words)

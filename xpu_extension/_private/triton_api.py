@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ def driven_device_type() -> str:
         return driver.active.get_active_torch_device().type
 
 
+@functools.cache
 def device_limits(index: int) -> tuple[int, int, int]:
     """Multiprocessors, warp size and bytes of on-chip memory of the current device, whose index is given."""
     properties = driver.active.utils.get_device_properties(index)
@@ -80,10 +82,10 @@ def compile_for_device(variant: Variant, index: int) -> Any:
 
 def load_function(compiled: Any, index: int) -> Any:
     """The driver's handle of the kernel on one device."""
-    shared, limit = compiled.metadata.shared, driver.active.utils.get_device_properties(index)["max_shared_mem"]
-    if shared > limit:
-        raise triton.OutOfResources(shared, limit, "shared memory")
     with LOCK, torch.accelerator.device_index(index):
+        shared, limit = compiled.metadata.shared, device_limits(index)[2]
+        if shared > limit:
+            raise triton.OutOfResources(shared, limit, "shared memory")
         return driver.active.utils.load_binary(compiled.name, compiled.kernel, shared, index)[1]
 
 
