@@ -154,6 +154,11 @@ def integer(value: int, divisor: int = 1) -> Number:
     return Number(value, kind_of("i32" if value < 2**31 else "i64", 1 if value % divisor else divisor))
 
 
+def real(value: float, dtype: torch.dtype) -> Number:
+    """A run-time float32 or float64."""
+    return Number(value, kind_of(TYPE_NAMES[dtype], 1))
+
+
 class Launch(NamedTuple):
     """An argument is a Tensor, a ScalarArgument, a Number, a tuple of arguments, or else a compile-time constant."""
 

@@ -71,21 +71,23 @@ class Tile(NamedTuple):
 
 def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile:
     rows, length = _count(kept), _count(reduced)
-    area = min(4096, 16384 // itemsize)
+    area = 16384 // max(2, itemsize)
     if not kept:
         across = 1
     elif _reduced_is_fastest(kept, reduced):
         # A short contiguous run wastes bandwidth unless the neighbouring kept elements come with it.
         run = reduced[0][0] * itemsize
-        across = max(area // min(power_of_two(length), 1024), power_of_two(cdiv(256, run)))
-        if rows < across and length > area:
+        across = max(area // min(power_of_two(length), area, 4096), power_of_two(cdiv(256, run)))
+        if len(reduced) > 1 and run >= 256 and length > area:
+            across = 1
+        elif rows < across and length > area:
             across = power_of_two(rows)
     else:
-        across = _widened(device, min(power_of_two(kept[0][0]), 256 // itemsize), area, rows, length)
+        across = _widened(device, min(power_of_two(kept[0][0]), 64), area, rows, length // 4)
     blocks, steps = cdiv(rows, across), cdiv(length, area // across)
-    # A second launch costs about as much as 8 steps.
-    splits = min(4 * device.multiprocessors // blocks, steps // 2) if steps > 8 else 1
-    return Tile(across, area // across, 256, max(1, splits))
+    # Two prefetching programs fill a multiprocessor. A second launch costs about as much as 8 steps.
+    splits = min(2 * device.multiprocessors // blocks, steps // 2) if steps > 8 else 1
+    return Tile(across, area // across, 256, max(1, splits), stages=3)
 
 
 def second_tile(device: Device, rows: int, length: int) -> Tile:
@@ -96,7 +98,7 @@ def second_tile(device: Device, rows: int, length: int) -> Tile:
 
 
 def _widened(device: Device, across: int, area: int, rows: int, length: int) -> int:
-    """Reshape a tile that is mostly masked, but only where there is enough work to be worth a compilation."""
+    """Reshape a tile that is longer than `length`, but only where there is enough work to be worth a compilation."""
     while area // across >= 2 * length and across < area and cdiv(rows, across) > 4 * device.multiprocessors:
         across *= 2
     return across

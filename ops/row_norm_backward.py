@@ -16,9 +16,9 @@ import math
 from collections.abc import Sequence
 
 from .addressing import cdiv, index_type, offsets, power_of_two
-from .dtypes import HALVES, compute_type, convert, divide
+from .dtypes import HALVES, compute_type, convert
 from .language import jit, tl
-from .plan import Device, Plan, Tensor, integer
+from .plan import Device, Plan, Tensor, integer, real
 from .reduction import MAX_CHAIN, reduce_dims, scratch_limit
 from .row_norm_forward import segment_length, wide_tile
 from .rows import (
@@ -27,13 +27,14 @@ from .rows import (
     as_vector,
     column_parts,
     first_row,
-    is_transposed,
+    load_edge,
     load_parts,
     load_vector,
-    parts_of,
+    needs_staging,
     peel_of,
     row_count,
     row_sum,
+    spanning,
     staged,
     store_parts,
 )
@@ -59,29 +60,39 @@ def row_norm_backward(
     bias_shares: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
+    per_column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PARTS: tl.tuple,
     PEEL: tl.constexpr,
     STAGES: tl.constexpr,
     WIDE: tl.constexpr,
-    COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
+    COMPUTE: tl.constexpr = per_column.dtype
     blocks = tl.cdiv(width, COLUMNS) if WIDE else 1
     program = tl.program_id(0).to(INDEX) // blocks
     step = tl.num_programs(0).to(INDEX) // blocks * ROWS
-    parts = column_parts(program, tl.program_id(0).to(INDEX) % blocks * COLUMNS, width, COLUMNS, PEEL)
+    if WIDE:
+        column = tl.program_id(0).to(INDEX) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        parts = ((column, column < width),)
+    else:
+        parts = column_parts(program, width, COLUMNS, PARTS, PEEL)
     if weight is not None:
         weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
     d_weight = [tl.zeros((ROWS, part[0].shape[1]), COMPUTE) for part in parts]
     d_bias = [tl.zeros((ROWS, part[0].shape[1]), COMPUTE) for part in parts]
+    start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
+    grad_edge = load_edge(grad, start + spread, rows, parts, PEEL)
+    x_edge = load_edge(x, start + spread, rows, parts, PEEL)
 
-    for first in tl.range(first_row(program, ROWS, PEEL), rows, step, num_stages=STAGES):
-        row = first + tl.arange(0, ROWS)[:, None] * PEEL
+    for first in tl.range(start, rows, step, num_stages=STAGES):
+        row = first + spread
         live = row < rows
-        g = load_parts(grad, row, live, parts, PARTS, PEEL, COMPUTE)
-        n = load_parts(x, row, live, parts, PARTS, PEEL, COMPUTE)
+        g = load_parts(grad, grad_edge, row, live, parts, PEEL, COMPUTE)
+        n = load_parts(x, x_edge, row, live, parts, PEEL, COMPUTE)
+        grad_edge = load_edge(grad, row + step, rows, parts, PEEL)
+        x_edge = load_edge(x, row + step, rows, parts, PEEL)
         mean, rstd = load_vector(means, row, live, COMPUTE), load_vector(rstds, row, live, COMPUTE)
         n = [(value - mean) * rstd for value in n]
         if weight_shares is not None:
@@ -95,7 +106,7 @@ def row_norm_backward(
                 level, slope = tl.load(row_sums + 2 * row, live, 0), tl.load(row_sums + 2 * row + 1, live, 0)
             else:
                 level, slope = row_sum(g), row_sum([g[i] * n[i] for i in PARTS])
-            level, slope = divide(level, width), divide(slope, width)
+            level, slope = level * per_column, slope * per_column
             store_parts(d_x, [(g[i] - level - n[i] * slope) * rstd for i in PARTS], row, live, parts, PEEL)
 
     if weight_shares is not None:
@@ -160,13 +171,20 @@ def add_shares(
         store_shares(outputs[i], (totals[i],), ((column, column < width),))
 
 
-def backward_tile(width: int, itemsize: int) -> RowTile:
+def backward_tile(device: Device, width: int, x: Tensor) -> RowTile:
     """A tile narrower than `width` means that rows do not fit in registers."""
-    columns = power_of_two(width)
-    if columns * max(4, itemsize) > 32768:
-        return RowTile(2, 1024, 128, 2, 3)
-    area = max(columns, 8192 // max(2, itemsize))
-    return RowTile(area // columns, columns, 128 if 256 <= columns <= 4096 else 256, 2 if columns <= 2048 else 1, 3)
+    columns, itemsize, vector = power_of_two(width), x.dtype.itemsize, x.vector
+    if width * max(4, itemsize) > 40960:
+        return RowTile(2, 128 * vector, 128).prefetching(device, 2, 128 * vector, 2 * itemsize)
+    if columns <= 128:
+        tile = RowTile(512 * vector // columns, columns, 256)
+    else:
+        # No more threads than vectors in a row, or the compiler moves every tile into the layout of the weights.
+        threads = min(256 if width > 4096 else 128, columns // vector)
+        tile = spanning(max(1, 4 * vector * threads // columns), width, threads, vector)
+    # Each further program adds its share of the column sums to the traffic.
+    resident = 1 if tile.threads == 256 or width * itemsize >= 4096 else 256 // tile.threads
+    return tile.prefetching(device, resident, width, 2 * itemsize)
 
 
 def shares_tile(device: Device, width: int) -> RowTile:
@@ -190,11 +208,11 @@ def row_norm_gradients(
     """Fill whichever of the contiguous outputs are given."""
     device, itemsize, compute = plan.device, x.dtype.itemsize, compute_type(x.dtype)
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    tile = backward_tile(width, itemsize).fitted(device, 2 * itemsize)
-    blocks = cdiv(width, tile.columns)
-    if d_x and is_transposed(x, axis, tile.rows):
+    tile = backward_tile(device, width, x)
+    blocks = cdiv(width, tile.columns * tile.parts)
+    if d_x and needs_staging(x, axis, tile.rows):
         x = staged(plan, x, d_x)
-    elif d_x and is_transposed(grad, axis, tile.rows):
+    elif d_x and needs_staging(grad, axis, tile.rows):
         grad = staged(plan, grad, d_x)
     peeled = peel_of(width, [x, grad]) if blocks == 1 else 1
     index = index_type(grad, x, means, rstds, weight or x)
@@ -223,8 +241,13 @@ def row_norm_gradients(
         d_bias and shares[-1],
         row_count(rows, axis, x, grad),
         integer(width, x.vector),
-        *(tile.rows, tile.columns, parts_of(peeled), peeled, tile.stages, blocks > 1, compute, index),
+        real(1 / width, compute),
+        *tile.constants(peeled),
+        blocks > 1,
+        index,
         threads=tile.threads,
+        # With one column, h - mean(h) must be zero, not the rounding error of h that a fused product would leave.
+        fuse_multiply_add=width > 1,
     )
     sum_shares(plan, shares, outputs)
 
@@ -233,7 +256,8 @@ def sharing_programs(
     plan: Plan, tile: RowTile, x: Tensor, rows: int, width: int, peeled: int, outputs: Sequence[Tensor]
 ) -> int:
     """How many programs share each block of columns: enough to fill the device and to keep the sums accurate."""
-    programs = max(1, tile.programs(plan.device, rows * cdiv(width, tile.columns), peeled) // cdiv(width, tile.columns))
+    blocks = cdiv(width, tile.columns * tile.parts)
+    programs = max(1, tile.programs(plan.device, rows * blocks, peeled) // blocks)
     if outputs:
         chain = MAX_CHAIN * (256 if outputs[0].dtype in HALVES else 2)
         share_bytes = len(outputs) * width * compute_type(x.dtype).itemsize

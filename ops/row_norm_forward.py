@@ -11,20 +11,23 @@ import math
 from .addressing import cdiv, index_type, offsets, power_of_two
 from .dtypes import compute_type, convert, divide
 from .language import jit, tl
-from .plan import Device, Plan, Scalar, Tensor, integer
+from .plan import Device, Plan, Scalar, Tensor, integer, real
 from .rows import (
+    SECTOR_BYTES,
     RowTile,
     as_matrix,
     as_vector,
     column_parts,
     first_row,
-    is_transposed,
+    is_columnar,
+    load_edge,
     load_parts,
     load_vector,
-    parts_of,
+    needs_staging,
     peel_of,
     row_count,
     row_sum,
+    spanning,
     staged,
     store_parts,
 )
@@ -34,9 +37,21 @@ MAX_SEGMENTS = 256
 
 @jit
 def inverse_deviation(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    # tl.rsqrt is approximate and flushes denormals.
-    deviation = tl.sqrt(variance + eps) if variance.dtype.is_fp64() else tl.sqrt_rn(variance + eps)
-    return divide(tl.full(deviation.shape, 1, deviation.dtype), deviation)
+    variance += eps
+    if variance.dtype.is_fp64():
+        return 1 / tl.sqrt(variance)
+    else:
+        # rsqrt would flush a denormal to zero.
+        scale = tl.where(variance < 2.0**-100, 2.0**32, 1.0)
+        return tl.rsqrt(variance * scale * scale) * scale
+
+
+@jit
+def _quotient(total: tl.tensor, count: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """total / count, exact whenever it can be, at a fifth of the cost of a division."""
+    estimate = total * reciprocal
+    remainder = tl.fma(-estimate, count.to(total.dtype), total)
+    return tl.where(remainder == remainder, tl.fma(remainder, reciprocal, estimate), estimate)
 
 
 @jit
@@ -53,14 +68,20 @@ def _refined(mean: tl.tensor, residue: tl.tensor, variance: tl.tensor) -> tl.tup
 
 @jit
 def standardise(
-    values: tl.tuple, parts: tl.tuple, width: tl.tensor, eps: tl.tensor, PARTS: tl.tuple, REFINE: tl.constexpr
+    values: tl.tuple,
+    parts: tl.tuple,
+    width: tl.tensor,
+    per_column: tl.tensor,
+    eps: tl.tensor,
+    PARTS: tl.tuple,
+    REFINE: tl.constexpr,
 ) -> tl.tuple:
     """Returns (x - mean) * rstd, mean and rstd. Half-precision inputs have too few digits to need REFINE."""
-    mean = divide(row_sum(values), width)
+    mean = _quotient(row_sum(values), width, per_column)
     values = [tl.where(parts[i][1], values[i] - mean, 0) for i in PARTS]
-    variance = divide(row_sum([value * value for value in values]), width)
+    variance = row_sum([value * value for value in values]) * per_column
     if REFINE:
-        residue, variance = _refined(mean, divide(row_sum(values), width), variance)
+        residue, variance = _refined(mean, _quotient(row_sum(values), width, per_column), variance)
         values = [value - residue for value in values]
         mean += residue
     rstd = inverse_deviation(variance, eps)
@@ -78,33 +99,38 @@ def row_norm(
     eps: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
+    per_column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PARTS: tl.tuple,
     PEEL: tl.constexpr,
     STAGES: tl.constexpr,
-    PRELOAD: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     COMPUTE: tl.constexpr = eps.dtype
-    program = tl.program_id(0).to(INDEX)
-    parts = column_parts(program, 0, width, COLUMNS, PEEL)
-    if PRELOAD and weight is not None:
+    # A program that loops keeps the parameters in registers. One that does not has better uses for those.
+    KEEP: tl.constexpr = STAGES > 1
+    program, step = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX) * ROWS
+    parts = column_parts(program, width, COLUMNS, PARTS, PEEL)
+    if KEEP and weight is not None:
         weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
-    if PRELOAD and bias is not None:
+    if KEEP and bias is not None:
         biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
+    start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
+    edge = load_edge(x, start + spread, rows, parts, PEEL)
 
-    for first in tl.range(first_row(program, ROWS, PEEL), rows, tl.num_programs(0).to(INDEX) * ROWS, num_stages=STAGES):
-        row = first + tl.arange(0, ROWS)[:, None] * PEEL
+    for first in tl.range(start, rows, step, num_stages=STAGES):
+        row = first + spread
         live = row < rows
-        values = load_parts(x, row, live, parts, PARTS, PEEL, COMPUTE)
-        values, mean, rstd = standardise(values, parts, width, eps, PARTS, x[0].dtype.element_ty == COMPUTE)
+        values = load_parts(x, edge, row, live, parts, PEEL, COMPUTE)
+        edge = load_edge(x, row + step, rows, parts, PEEL)
+        values, mean, rstd = standardise(values, parts, width, per_column, eps, PARTS, x[0].dtype.element_ty == COMPUTE)
         if weight is not None:
-            if not PRELOAD:
+            if not KEEP:
                 weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
             values = [values[i] * weights[i] for i in PARTS]
         if bias is not None:
-            if not PRELOAD:
+            if not KEEP:
                 biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
             values = [values[i] + biases[i] for i in PARTS]
         store_parts(y, values, row, live, parts, PEEL)
@@ -202,20 +228,27 @@ def wide_row_norm(
         tl.store(y[0] + offsets(y, (row, column)), convert(values, y[0].dtype.element_ty), live)
 
 
-def forward_tile(width: int, itemsize: int, peeled: int) -> tuple[RowTile, bool] | None:
-    """None if a row does not fit in registers."""
-    columns = power_of_two(width)
-    if columns * max(4, itemsize) > 65536:
+def forward_tile(device: Device, width: int, x: Tensor, peeled: int, columnar: bool) -> RowTile | None:
+    """None if a row does not fit in registers. Few threads with many elements each repeat the least work a row."""
+    columns, itemsize, vector = power_of_two(width), x.dtype.itemsize, x.vector
+    if columns * max(4, itemsize) > 131072 or (peeled > 1 and width * max(4, itemsize) > 65536):
         return None
-    area = max(columns, 2048)
-    threads = min(512, max(128, area // 32))
-    if peeled > 1:
-        return RowTile(area // columns, columns, threads, 2, 3), True
-    return RowTile(area // columns, columns, threads), False
+    if columnar and columns <= 1024:
+        rows = max(SECTOR_BYTES // itemsize, 2048 // columns)
+        return RowTile(rows, columns, max(32, rows * columns // (8 * vector)))
+    if columns <= 128:
+        # With more threads than columns, the compiler loads the parameters in the layout of the rows.
+        return RowTile(512 * vector // columns, columns, 256)
+    threads = min(512, max(32, power_of_two(cdiv(width, 6 * vector))))
+    tile = spanning(max(1, 4 * vector * threads // columns), width, threads, vector)
+    if peeled > 1 or 12288 < width * itemsize // 2 <= 16384:
+        # Unaligned parameters are slow to load, and a program this large is alone on its multiprocessor.
+        return tile.prefetching(device, max(1, 256 // threads), width, itemsize)
+    return tile
 
 
 def wide_tile(itemsize: int) -> RowTile:
-    return RowTile(1, 4096, 512)
+    return RowTile(1, 4096, 256)
 
 
 def segment_length(device: Device, rows: int, width: int, columns: int) -> int:
@@ -241,30 +274,23 @@ def normalise_rows(
     device, itemsize, compute = plan.device, x.dtype.itemsize, compute_type(x.dtype)
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
     peeled = peel_of(width, [x])
-    chosen = forward_tile(width, itemsize, peeled)
-    if is_transposed(x, axis, chosen[0].rows if chosen else 1):
+    tile = forward_tile(device, width, x, peeled, is_columnar(x, axis))
+    if needs_staging(x, axis, tile.rows if tile else 1):
         x = staged(plan, x, y)
     source, index = as_matrix(x, axis), index_type(x, *[vector for vector in (weight, bias) if vector])
     shared = source, as_matrix(y, axis), as_vector(weight), as_vector(bias), means, rstds, eps.passed_as(compute)
 
-    if chosen:
-        tile = chosen[0].fitted(device, itemsize)
-        plan.launch(
-            row_norm,
-            tile.programs(device, rows, peeled),
-            *shared,
-            row_count(rows, axis, x),
-            integer(width, x.vector),
-            *(tile.rows, tile.columns, parts_of(peeled), peeled, tile.stages, chosen[1], index),
-            threads=tile.threads,
-        )
+    if tile:
+        extent = row_count(rows, axis, x), integer(width, x.vector), real(1 / width, compute)
+        programs = tile.programs(device, rows, peeled)
+        plan.launch(row_norm, programs, *shared, *extent, *tile.constants(peeled), index, threads=tile.threads)
         return
 
     tile = wide_tile(itemsize)
     segment = segment_length(device, rows, width, tile.columns)
     programs, partials = rows * cdiv(width, segment), None
-    extent = integer(width, x.vector), integer(segment, x.vector), tile.columns
+    sizes = integer(width, x.vector), integer(segment, x.vector), tile.columns
     if segment < width:
         partials = plan.allocate(compute, (programs, 2))
-        plan.launch(segment_moments, programs, source, partials, *extent, index, threads=tile.threads)
-    plan.launch(wide_row_norm, programs, *shared, partials, *extent, MAX_SEGMENTS, index, threads=tile.threads)
+        plan.launch(segment_moments, programs, source, partials, *sizes, index, threads=tile.threads)
+    plan.launch(wide_row_norm, programs, *shared, partials, *sizes, MAX_SEGMENTS, index, threads=tile.threads)

@@ -1,9 +1,11 @@
 """Kernels that hold whole rows in registers: how they divide a matrix among programs, and load and store it.
 
-A program takes tiles of ROWS rows at a fixed step. Its columns come in *parts*, numbered by the constant tuple PARTS.
-Usually there is one. Rows of an odd width start at unaligned addresses, so they are *peeled* (PEEL > 1) into a part of
-aligned vectors and a part with the few other elements. A program then keeps to rows that are PEEL apart, which all
-peel alike, so that its weights and column sums stay in the same registers.
+A program takes tiles of ROWS rows at a fixed step. Triton's tiles are a power of two wide, so a row comes in *parts*
+of COLUMNS columns, numbered by the constant tuple PARTS, and a width such as 5120 leaves no lanes idle.
+
+Rows of an odd width start at unaligned addresses. They are *peeled* (PEEL > 1) into parts of aligned vectors and a
+last part, the *edge*, with the few other elements. A program then keeps to rows that are PEEL apart, which all peel
+alike, so that its weights and column sums stay in the same registers.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .addressing import cdiv, dims_of, locate, offsets, operand, peel
+from .addressing import cdiv, dims_of, locate, offsets, operand, peel, power_of_two
 from .dtypes import convert
 from .language import jit, tl
 from .plan import Device, Number, Plan, Tensor, contiguous_strides, integer
@@ -20,6 +22,9 @@ from .pointwise import identity, map_elements
 
 SECTOR_BYTES = 32
 """The least that a load takes from memory."""
+
+BYTES_IN_FLIGHT = 56 * 1024
+"""What a multiprocessor should have prefetched. Less leaves latency exposed, and more measured slower."""
 
 
 @jit
@@ -29,40 +34,62 @@ def first_row(program: tl.tensor, ROWS: tl.constexpr, PEEL: tl.constexpr) -> tl.
 
 @jit
 def column_parts(
-    program: tl.tensor, start: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, PEEL: tl.constexpr
+    program: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, PARTS: tl.tuple, PEEL: tl.constexpr
 ) -> tl.tuple:
     """(columns, mask) for each part."""
     lane = tl.arange(0, COLUMNS)[None, :].to(program.dtype)
+    parts = ()  # type: tuple[Any, ...]
     if PEEL > 1:
         head, body, edge, on_edge = peel(program % PEEL * width, width, PEEL)
-        return (head + lane, lane < body), (edge, on_edge)
+        for i in tl.static_range(len(PARTS) - 1):
+            parts = parts + ((head + i * COLUMNS + lane, i * COLUMNS + lane < body),)
+        parts = parts + ((edge, on_edge),)
     else:
-        return ((start + lane, start + lane < width),)
+        for i in tl.static_range(len(PARTS) - 1):
+            parts = parts + ((i * COLUMNS + lane, tl.full(lane.shape, True, tl.int1)),)
+        last = (len(PARTS) - 1) * COLUMNS + lane
+        parts = parts + ((last, last < width),)
+    return parts
 
 
 @jit
-def _pointers(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    if ALIGNED > 1:
+def _pointers(matrix: tl.tuple, row: tl.tensor, parts: tl.tuple, PART: tl.constexpr, PEEL: tl.constexpr) -> tl.tensor:
+    if PEEL > 1 and len(parts) - 1 > PART:
         # The same offsets, in a form whose alignment the compiler can see.
-        offset = tl.cdiv(locate(row, matrix[1]), ALIGNED) * ALIGNED + tl.arange(0, column.shape[1])[None, :]
+        COLUMNS: tl.constexpr = parts[0][0].shape[1]
+        offset = tl.cdiv(locate(row, matrix[1]), PEEL) * PEEL + PART * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     else:
-        offset = offsets(matrix, (row, column))
+        offset = offsets(matrix, (row, parts[PART][0]))
     return matrix[0] + offset
+
+
+@jit
+def load_edge(matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, parts: tl.tuple, PEEL: tl.constexpr) -> tl.tensor:
+    """The compiler does not prefetch loads this narrow, so kernels ask for the edge one step ahead themselves."""
+    if PEEL > 1:
+        return tl.load(_pointers(matrix, row, parts, len(parts) - 1, PEEL), (row < rows) & parts[len(parts) - 1][1], 0)
+    else:
+        return 0
 
 
 @jit
 def load_parts(
     matrix: tl.tuple,
+    edge: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
     parts: tl.tuple,
-    PARTS: tl.tuple,
     PEEL: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> tl.tuple:
     """Zero where masked."""
-    pointers = [_pointers(matrix, row, parts[i][0], 1 if i else PEEL) for i in PARTS]
-    return [tl.load(pointers[i], live & parts[i][1], 0).to(COMPUTE) for i in PARTS]
+    values = ()  # type: tuple[Any, ...]
+    for i in tl.static_range(len(parts)):
+        if PEEL > 1 and i == len(parts) - 1:
+            values = values + (edge.to(COMPUTE),)
+        else:
+            values = values + (tl.load(_pointers(matrix, row, parts, i, PEEL), live & parts[i][1], 0).to(COMPUTE),)
+    return values
 
 
 @jit
@@ -70,8 +97,8 @@ def store_parts(
     matrix: tl.tuple, values: tl.tuple, row: tl.tensor, live: tl.tensor, parts: tl.tuple, PEEL: tl.constexpr
 ) -> None:
     for i in tl.static_range(len(parts)):
-        pointers = _pointers(matrix, row, parts[i][0], 1 if i else PEEL)
-        tl.store(pointers, convert(values[i], matrix[0].dtype.element_ty), live & parts[i][1])
+        value = convert(values[i], matrix[0].dtype.element_ty)
+        tl.store(_pointers(matrix, row, parts, i, PEEL), value, live & parts[i][1])
 
 
 @jit
@@ -82,30 +109,49 @@ def load_vector(vector: tl.tuple, index: tl.tensor, mask: tl.tensor, COMPUTE: tl
 
 @jit
 def row_sum(values: tl.tuple) -> tl.tensor:
-    total = tl.sum(values[0], 1, keep_dims=True)
+    """Parts of one shape are added first, since it is the sum across threads that takes time."""
+    alike = values[0]
+    total = tl.zeros((alike.shape[0], 1), alike.dtype)
     for i in tl.static_range(1, len(values)):
-        total += tl.sum(values[i], 1, keep_dims=True)
-    return total
+        if values[i].shape[1] == alike.shape[1]:
+            alike += values[i]
+        else:
+            total += tl.sum(values[i], 1, keep_dims=True)
+    return total + tl.sum(alike, 1, keep_dims=True)
 
 
 class RowTile(NamedTuple):
     rows: int
     columns: int
     threads: int
-    programs_per_multiprocessor: int = 0
-    """0 gives each tile a program of its own."""
+    parts: int = 1
+    resident: int = 0
+    """Programs on each multiprocessor, which then loop over the tiles. 0 gives each tile a program of its own."""
     stages: int = 1
     """Above 1, the next tiles are prefetched into on-chip memory."""
 
     def programs(self, device: Device, rows: int, peeled: int) -> int:
         tiles = cdiv(rows, self.rows * peeled) * peeled
-        limit = self.programs_per_multiprocessor * device.multiprocessors
+        limit = self.resident * device.multiprocessors
         return min(tiles, max(peeled, limit - limit % peeled)) if limit else tiles
 
-    def fitted(self, device: Device, bytes_per_element: int) -> RowTile:
-        """With no more stages than the device has on-chip memory for."""
-        room = (device.shared_bytes - 8192) // (self.rows * self.columns * bytes_per_element)
-        return self if self.stages <= room + 1 else self._replace(stages=max(0, room) + 1)
+    def prefetching(self, device: Device, resident: int, width: int, bytes_per_column: int) -> RowTile:
+        wanted = round(BYTES_IN_FLIGHT / (resident * self.rows * width * bytes_per_column))
+        room = (device.shared_bytes - 8192) // (self.rows * self.columns * self.parts * bytes_per_column)
+        return self._replace(resident=resident, stages=1 + max(0, min(max(2, wanted), 4, room)))
+
+    def constants(self, peeled: int) -> tuple[Any, ...]:
+        """ROWS, COLUMNS, PARTS, PEEL and STAGES."""
+        return self.rows, self.columns, tuple(range(self.parts + (peeled > 1))), peeled, self.stages
+
+
+def spanning(rows: int, width: int, threads: int, vector: int) -> RowTile:
+    """A tile over `width` in parts of a vector for each thread, or in one part if that wastes no more."""
+    columns = min(power_of_two(width), threads * vector)
+    parts = cdiv(width, columns)
+    if parts == power_of_two(parts):
+        columns, parts = columns * parts, 1
+    return RowTile(rows, columns, threads, parts)
 
 
 def as_matrix(tensor: Tensor, axis: int) -> tuple[Any, ...]:
@@ -113,36 +159,40 @@ def as_matrix(tensor: Tensor, axis: int) -> tuple[Any, ...]:
     return operand(tensor, dims_of(tensor, 0, axis), dims_of(tensor, axis))
 
 
-def row_count(rows: int, axis: int, *matrices: Tensor) -> Number:
-    """Whether the count holds whole vectors matters only to a matrix that is contiguous down its columns."""
-    columnar = any([dims[0][1] == 1 for matrix in matrices if (dims := dims_of(matrix, 0, axis))])
-    return integer(rows, matrices[0].vector if columnar and matrices[0].numel > rows else 1)
-
-
 def as_vector(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return None if tensor is None else operand(tensor, dims_of(tensor))
 
 
+def is_columnar(tensor: Tensor, axis: int) -> bool:
+    """Whether the matrix is contiguous down its columns."""
+    if tensor.strides[-1] == 1 and tensor.shape[-1] > 1:
+        return False
+    rows = dims_of(tensor, 0, axis)
+    return bool(rows) and rows[0][1] == 1 and math.prod(tensor.shape[axis:]) > 1
+
+
+def row_count(rows: int, axis: int, *matrices: Tensor) -> Number:
+    """Whether the count holds whole vectors matters only down a contiguous column."""
+    return integer(rows, matrices[0].vector if any([is_columnar(matrix, axis) for matrix in matrices]) else 1)
+
+
 def peel_of(width: int, matrices: Sequence[Tensor]) -> int:
-    """PEEL. Narrow rows are not worth a second part."""
+    """PEEL. Narrow rows are not worth an edge."""
     vector = matrices[0].vector
     if width % vector == 0 or width < 32 * vector:
         return 1
     return vector if all([matrix.aligned and dims_of(matrix) == [(matrix.numel, 1)] for matrix in matrices]) else 1
 
 
-def parts_of(peeled: int) -> tuple[int, ...]:
-    return (0, 1) if peeled > 1 else (0,)
-
-
-def is_transposed(tensor: Tensor, axis: int, tile_rows: int) -> bool:
-    """Whether a tile of rows would use only a sliver of each sector that it loads, and its neighbours the rest."""
-    columns, itemsize = dims_of(tensor, axis), tensor.dtype.itemsize
+def needs_staging(tensor: Tensor, axis: int, tile_rows: int) -> bool:
+    """Whether a tile would use only a sliver of each sector that it loads."""
+    itemsize = tensor.dtype.itemsize
+    if tensor.strides[-1] * itemsize < SECTOR_BYTES or tensor.numel < 2**16:
+        return False
+    columns = dims_of(tensor, axis)
     if not columns or columns[0][1] * itemsize < SECTOR_BYTES:
         return False
-    rows = dims_of(tensor, 0, axis)
-    row_major_reach = min(tile_rows, rows[0][0]) * itemsize if rows and rows[0][1] == 1 else 0
-    return row_major_reach < SECTOR_BYTES and math.prod(tensor.shape) >= 2**16
+    return not is_columnar(tensor, axis) or min(tile_rows, dims_of(tensor, 0, axis)[0][0]) * itemsize < SECTOR_BYTES
 
 
 def staged(plan: Plan, tensor: Tensor, out: Tensor) -> Tensor:

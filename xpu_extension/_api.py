@@ -29,21 +29,21 @@ class _Options(NamedTuple):
     strict: bool
 
 
-def _open(options: _Options) -> Block:
-    report = Report()
+def _open(options: _Options) -> tuple[Block, Report]:
     if not options.enabled:
-        return Block(report)
+        return Block(), Report()
     try:
         backend = choose_backend(options.device)
     except Unavailable as cause:
         if options.strict:
             raise StrictError(f"xpu_extension: {cause}") from None
-        report._note = f"{cause}, so everything runs on PyTorch's own kernels"
-        warn_once(report._note)
-        return Block(report)
+        note = f"{cause}, so everything runs on PyTorch's own kernels"
+        warn_once(note)
+        return Block(), Report(note=note)
     budget = Budget() if backend.interpreted and options.device is None else None
+    block = Block(backend, options.overloads, options.strict, budget)
     _registration.acquire(backend)
-    return Block(report, backend, options.overloads, options.strict, budget)
+    return block, Report(block.counts.copy)
 
 
 def _release(block: Block) -> None:
@@ -60,10 +60,10 @@ class _Context:
 
     @hide_from_dynamo
     def __enter__(self) -> Report:
-        block = _open(self._options)
+        block, report = _open(self._options)
         self._entered.append((threading.get_ident(), block))
         _blocks.push(block)
-        return block.report
+        return report
 
     @hide_from_dynamo
     def __exit__(self, *exception: object) -> None:
@@ -127,15 +127,15 @@ def enable(
     *, include: Names = None, exclude: Names = None, device: str | torch.device | None = None, strict: bool = False
 ) -> Report:
     """Turn the overrides on for every thread, wherever no block says otherwise. Replaces an earlier `enable`."""
-    block = _open(_Options(True, select(include, exclude), device_type(device), strict))
+    block, report = _open(_Options(True, select(include, exclude), device_type(device), strict))
     _set_default(block)
-    return block.report
+    return report
 
 
 @hide_from_dynamo
 def disable() -> None:
     """Undo `enable`. Open blocks keep their own setting."""
-    _set_default(Block(Report()))
+    _set_default(Block())
 
 
 @hide_from_dynamo

@@ -6,11 +6,12 @@ backward pass. So the list is replaced, never changed.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ._private.torch_api import read_thread_state, write_thread_state
-from ._report import Report
+from ._report import Outcome
 
 if TYPE_CHECKING:
     from ._backend import Backend
@@ -19,16 +20,16 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class Block:
-    report: Report
     backend: Backend | None = None
     """None if the block turns the overrides off."""
     overloads: frozenset[str] = frozenset()
     strict: bool = False
     budget: Budget | None = None
+    counts: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
     closed: bool = False
 
 
-_default = Block(Report())
+_default = Block()
 
 
 def current() -> Block:

@@ -1,14 +1,8 @@
 """Limits on the interpreter when nobody asked for it, so that a program without a GPU never appears to hang."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING, Any
-
-import torch
-
-if TYPE_CHECKING:
-    from ._launchers.replay import Replay
+from collections.abc import Callable, Sequence
+from typing import Any
 
 MAX_ELEMENTS = 2**18
 BLOCK_SECONDS = 10.0
@@ -23,18 +17,15 @@ class Budget:
     def __init__(self) -> None:
         self.spent = 0.0
 
-    def refusal(self, replay: Replay, inputs: list[Any]) -> str | None:
-        sizes = [value.numel() for value in inputs if isinstance(value, torch.Tensor)]
-        if max(replay.largest_buffer, *sizes) > MAX_ELEMENTS:
+    def run(self, replay: Callable[..., Any], elements: int, arguments: Sequence[Any]) -> Any:
+        """The replay's result, or the reason not to run it."""
+        if elements > MAX_ELEMENTS:
             return "too large for the interpreter"
         if self.spent >= BLOCK_SECONDS or Budget.spent_in_process >= PROCESS_SECONDS:
             return "interpreter time budget spent"
-        return None
-
-    def run(self, replay: Replay, inputs: list[Any], words: list[Any]) -> Any:
         start = time.perf_counter()
         try:
-            return replay.run(inputs, words)
+            return replay(*arguments)
         finally:
             seconds = time.perf_counter() - start
             self.spent += seconds

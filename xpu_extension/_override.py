@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from . import _blocks, _native
 from ._backend import Backend, describe_device
-from ._launchers.replay import Replay
-from ._native import NativeKernel
-from ._planning import Role, Signature
-from ._private.torch_api import hide_from_dynamo, view_flags_reader, without_torch_function
-from ._problems import StrictError, describe, warn_once
-from .ops.plan import VECTOR_BYTES, Decline, Unsupported
+from ._blocks import Block, current
+from ._keys import key_readers
+from ._launchers.replay import Replay, build_replay
+from ._native import NativeKernel, state
+from ._planning import Signature
+from ._private.torch_api import hide_from_dynamo, without_torch_function
+from ._problems import StrictError
+from ._refusal import Refusal, refusal_for
 from .ops.registry import Op
 
 MAX_PLANS = 4096
 """For each op. A full cache starts afresh, since planning again is cheap and compiled kernels are kept."""
 
-_TENSORS, _CONSTANT = Role.TENSORS, Role.CONSTANT
 _default_dtype = torch.get_default_dtype
+_apply = getattr(operator, "call", lambda function, value: function(value))
 
 
-class Refusal(NamedTuple):
-    reason: str
-    problem: str | None = None
-    """What strict mode raises, unless the call was declined on purpose."""
+class _Served(NamedTuple):
+    replay: Replay
+    elements: int
+    """In its largest tensor."""
 
 
 class Override:
@@ -35,90 +37,52 @@ class Override:
         self.name = op.overload
         self.backend = backend
         self.signature = Signature(op)
-        self.plans: dict[tuple[Any, ...], Replay | Refusal] = {}
-        self._view_flags = view_flags_reader(op.overload)
+        self._readers = key_readers(self.signature)
+        self._plans: dict[Hashable, _Served | Refusal] = {}
 
     def install(self, library: torch.library.Library) -> None:
-        self.native = NativeKernel(self.signature, self.backend.dispatch_key)
-        library.impl(self.name, self.call, self.backend.dispatch_key, allow_override=True)
+        self._native = NativeKernel(self.signature, self.backend.dispatch_key)
+        library.impl(self.name, self._call, self.backend.dispatch_key, allow_override=True)
 
     def forget_plans(self) -> None:
-        self.plans.clear()
+        self._plans.clear()
 
     @hide_from_dynamo
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        block = _blocks.current()
-        if block.backend is not self.backend or self.name not in block.overloads or _native.state.falling_back:
-            return self.native(args, kwargs)
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        block = current()
+        if block.backend is not self.backend or self.name not in block.overloads or state.falling_back:
+            return self._native(args, kwargs)
+        values = self.signature.complete(args, kwargs) if kwargs else args
+        key = (_default_dtype(), *map(_apply, self._readers, values))
+        found = self._plans.get(key) or self._plan(key, self.signature.complete(args, kwargs))
+        if type(found) is not _Served:
+            return self._fall_back(block, found, args, kwargs)  # type: ignore[arg-type]
+        result = found[0](*values) if block.budget is None else block.budget.run(*found, values)
+        if type(result) is str:
+            return self._fall_back(block, Refusal(result, None), args, kwargs)
+        block.counts[self.name] += 1
+        return result
 
-        # A subclass must not see the questions asked of its tensors here.
-        with without_torch_function():
-            values = self.signature.complete(args, kwargs)
-            key, inputs, words = self._read(values)
-            replay = self.plans.get(key)
-            if replay is None:
-                replay = self._remember(key, values)
-
-            budget = block.budget
-            reason: str | None
-            if isinstance(replay, Refusal):
-                reason = replay.reason
-                if block.strict and replay.problem:
-                    block.report._count(self.name, reason)
-                    self._raise_strict(replay.problem, args, kwargs)
-            elif not (reason := replay.objection(words) or (budget.refusal(replay, inputs) if budget else None)):
-                result = budget.run(replay, inputs, words) if budget else replay.run(inputs, words)
-                block.report._count(self.name)
-                return result
-        block.report._count(self.name, reason)
-        return self.native.fall_back(args, kwargs)
-
-    def _read(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
-        """The call's key, its inputs by slot, and for each of those its address or its value."""
-        key: list[Any] = [_default_dtype()]
-        inputs, words, view_flags = [], [], self._view_flags
-        word: Any
-        for role, value in zip(self.signature.roles, values, strict=False):
-            if value is None:
-                key.append(None)
-            elif role is _CONSTANT:
-                key += (type(value), tuple(value) if isinstance(value, list) else value)
-            else:
-                for item in value if role is _TENSORS else (value,):
-                    if isinstance(item, torch.Tensor):
-                        word, shape, device = item.data_ptr(), item.shape, item.device
-                        aligned = word % VECTOR_BYTES == 0 if word else None
-                        key += (item.dtype, shape, item.stride(), device, aligned, view_flags and view_flags(item))
-                        if not shape and word and item.is_cpu and not self.backend.interpreted:
-                            word = item.item()
-                    else:
-                        key.append(type(word := item))
-                    inputs.append(item)
-                    words.append(word)
-                if role is _TENSORS:
-                    key.append(len(value))
-        return tuple(key), inputs, words
-
-    def _remember(self, key: tuple[Any, ...], values: Sequence[Any]) -> Replay | Refusal:
-        outcome: Replay | Refusal
+    def _plan(self, key: Hashable, values: Sequence[Any]) -> _Served | Refusal:
+        outcome: _Served | Refusal
         try:
-            place = self.signature.place(values, self.backend.type)
-            outcome = Replay(self.signature.plan(values, describe_device(place), place), place)
+            with without_torch_function():
+                place = self.signature.place(values, self.backend.type)
+                plan, inputs = self.signature.plan(values, describe_device(place), place), self.signature.inputs(values)
+                sizes = [value.numel() for *_, value in inputs if isinstance(value, torch.Tensor)]
+                elements = max(sizes + [buffer.numel for buffer in plan.buffers])
+                outcome = _Served(build_replay(plan, place, inputs, self.signature.defaults), elements)
         except Exception as error:
-            outcome = self.refusal_for(error)
-        if len(self.plans) >= MAX_PLANS:
+            outcome = refusal_for(self.name, error)
+        if len(self._plans) >= MAX_PLANS:
             self.forget_plans()
-        self.plans[key] = outcome
+        self._plans[key] = outcome
         return outcome
 
-    def refusal_for(self, error: Exception) -> Refusal:
-        if isinstance(error, Decline):
-            return Refusal(str(error), str(error) if isinstance(error, Unsupported) else None)
-        cause = describe(error)
-        warn_once(f"a kernel for {self.name} failed to build, so PyTorch's runs instead. {cause}", cause)
-        return Refusal("kernel failed to build", f"its kernel failed to build. {cause}")
-
-    def _raise_strict(self, problem: str, args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:
-        # An invalid call gets PyTorch's own error. Copies keep a valid one from changing its inputs.
-        self.native.fall_back([arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args], kwargs)
-        raise StrictError(f"xpu_extension: {self.name} cannot run on Triton: {problem}")
+    def _fall_back(self, block: Block, refusal: Refusal, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        block.counts[self.name, refusal.reason] += 1
+        if block.strict and refusal.strict_error:
+            # An invalid call gets PyTorch's own error. Copies keep a valid one from changing its inputs.
+            self._native.fall_back([arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args], kwargs)
+            raise StrictError(refusal.strict_error)
+        return self._native.fall_back(args, kwargs)

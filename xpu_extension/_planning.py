@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +30,15 @@ _ROLES = {"Tensor": Role.TENSOR, "List[Tensor]": Role.TENSORS, "number": Role.SC
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
 
 
+class Input(NamedTuple):
+    """Where a slot's value lies among the op's arguments."""
+
+    position: int
+    item: int | None
+    """Its index, if the argument is a list."""
+    value: Any
+
+
 class Signature:
     """An op's schema, as far as keys and planners need it."""
 
@@ -50,36 +60,38 @@ class Signature:
             values[self.positions[name]] = value
         return values
 
-    def inputs(self, values: Sequence[Any]) -> list[Any]:
+    def inputs(self, values: Sequence[Any]) -> list[Input]:
         """The tensors and run-time scalars of a call. A plan's slots number them in this order."""
         inputs = []
-        for role, value in zip(self.roles, values, strict=True):
+        for position, (role, value) in enumerate(zip(self.roles, values, strict=True)):
             if role is Role.TENSORS:
-                inputs += value
+                inputs += [Input(position, index, item) for index, item in enumerate(value)]
             elif role is not Role.CONSTANT and value is not None:
-                inputs.append(value)
+                inputs.append(Input(position, None, value))
         return inputs
 
     def plan(self, values: Sequence[Any], device: Device, place: torch.device) -> Plan:
         """Plan the call for `device`, on which tensors at `place` are taken to lie. Raises `Decline`."""
-        inputs = self.inputs(values)
-        specs = iter([_describe(value, slot, place) for slot, value in enumerate(inputs)])
+        slots = itertools.count()
         arguments: list[Any] = []
         for role, value in zip(self.roles, values, strict=True):
             if role is Role.CONSTANT or value is None:
                 arguments.append(tuple(value) if isinstance(value, list) else value)
+            elif role is Role.TENSORS:
+                arguments.append([_describe(item, next(slots), place) for item in value])
             else:
-                arguments.append([next(specs) for _ in value] if role is Role.TENSORS else next(specs))
-        plan = Plan(device, len(inputs))
+                arguments.append(_describe(value, next(slots), place))
+        plan = Plan(device, next(slots))
         results = self.op.planner(plan, *arguments)
         plan.results = results if isinstance(results, tuple) else (results,)
         return plan
 
     def place(self, values: Sequence[Any], device_type: str) -> torch.device:
         """The device that the call runs on."""
-        for value in self.inputs(values):
-            if isinstance(value, torch.Tensor) and value.device.type == device_type:
-                return value.device
+        for value in values:
+            for item in value if isinstance(value, list) else (value,):
+                if isinstance(item, torch.Tensor) and (place := item.device).type == device_type:
+                    return place
         raise Decline("no tensor on the device")
 
 

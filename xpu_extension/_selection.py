@@ -29,7 +29,7 @@ def registered_ops() -> list[str]:
     return sorted(_overloads_by_name())
 
 
-def counted_under(name: str) -> list[str]:
+def counted_under(name: object) -> list[str]:
     """The forward overloads whose hits make up those of `name`."""
     from .ops import OPS
 

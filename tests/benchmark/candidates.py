@@ -7,8 +7,8 @@ from typing import NamedTuple
 from tests.benchmark import cases
 from tests.benchmark.cases import CASES, Case, bf16, fp32
 from xpu_extension.ops import pointwise, reduction, row_norm_backward, row_norm_forward
-from xpu_extension.ops.addressing import cdiv, power_of_two
-from xpu_extension.ops.rows import RowTile
+from xpu_extension.ops.addressing import cdiv
+from xpu_extension.ops.rows import RowTile, spanning
 
 
 class Sweep(NamedTuple):
@@ -26,38 +26,37 @@ def named(prefix):
     return [case for case in CASES if case.name.startswith(prefix)]
 
 
-def row_tiles(width, per_thread):
-    columns = power_of_two(width)
-    for elements, threads in itertools.product(per_thread, (32, 64, 128, 256, 512, 1024)):
-        rows = elements * threads // columns
-        if rows >= 1 and elements * threads <= 32768 and (rows == 1 or (threads <= 256 and rows * columns <= 4096)):
-            yield rows, columns, threads
+def row_tiles(x, vectors_per_thread):
+    width, vector = x.sizes[-1], 16 // cases.DTYPES[x.dtype].itemsize
+    for threads, rows in itertools.product((32, 64, 128, 256, 512, 1024), (1, 2, 4, 8, 16, 32, 64)):
+        tile = spanning(rows, width, threads, vector)
+        share = rows * tile.columns * tile.parts / (threads * vector)
+        if min(vectors_per_thread) <= share <= max(vectors_per_thread) and (rows == 1 or threads <= 256):
+            yield tile
 
 
-def persistent(tiles, stages, resident_threads):
+def persistent(tiles, width, column_bytes, in_flight=(24, 100)):
+    """Those that prefetch between so many kilobytes on a multiprocessor."""
     return [
-        (rows, columns, threads, resident // threads, depth)
-        for (rows, columns, threads), depth, resident in itertools.product(tiles, stages, resident_threads)
-        if 1 <= resident // threads <= 16
+        tile._replace(resident=resident, stages=stages)
+        for tile, resident, stages in itertools.product(tiles, (1, 2, 3, 4, 8), (3, 4, 5))
+        if in_flight[0] <= resident * (stages - 1) * tile.rows * width * column_bytes / 1024 <= in_flight[1]
+        and 128 <= resident * tile.threads <= 1024
     ]
 
 
 def forward_sweep(x):
     width = x.sizes[-1]
-    tiles = list(row_tiles(width, (8, 16, 32, 64)))
-    candidates = [((*tile, 0, 1), False) for tile in tiles]
-    tiles = list(row_tiles(width, (16, 32)))
-    candidates += [(tile, width <= 16384) for tile in persistent(tiles, (3,), (512, 1024))]
-    heuristics = [(row_norm_forward, "forward_tile")]
-    return Sweep(cases.layer_norm_case("", x), heuristics, candidates, lambda c, *_: (RowTile(*c[0]), c[1]))
+    candidates = list(row_tiles(x, (2, 8)))
+    if width % 8 or 4096 < width <= 16384:
+        candidates += persistent(candidates, width, cases.DTYPES[x.dtype].itemsize)
+    return Sweep(cases.layer_norm_case("", x), [(row_norm_forward, "forward_tile")], candidates)
 
 
-def backward_sweep(x, columns=None):
-    tiles = [tile for tile in row_tiles(columns or x.sizes[-1], (8, 16, 32)) if tile[2] >= 64]
-    candidates = persistent(tiles, (3, 4), (128, 256, 512, 1024) if tiles[0][1] < 8192 else (256, 512, 1024))
-    candidates = [tile for tile in candidates if tile[0] * tile[1] * tile[3] in range(4096, 16385) and tile[3] <= 8]
-    heuristics = [(row_norm_backward, "backward_tile")]
-    return Sweep(cases.layer_norm_backward_case("", x), heuristics, candidates, lambda c, *_: RowTile(*c))
+def backward_sweep(x):
+    tiles = [tile for tile in row_tiles(x, (2, 6)) if tile.threads <= 512]
+    candidates = persistent(tiles, x.sizes[-1], 2 * cases.DTYPES[x.dtype].itemsize, (32, 100))
+    return Sweep(cases.layer_norm_backward_case("", x), [(row_norm_backward, "backward_tile")], candidates)
 
 
 def wide_sweep(case):
@@ -78,12 +77,8 @@ def reduction_sweep(name, widths):
         splits = max(1, min(splits, reduction._count(reduced) * across // area))
         return reduction.Tile(across, area // across, threads, splits, stages)
 
-    shapes = [(8192, 128), (8192, 256), (16384, 256), (32768, 512)]
-    candidates = [
-        (*shape, fast, programs, stages)
-        for shape, fast, stages in itertools.product(shapes, widths, (1, 3))
-        for programs in ((2, 4, 8) if stages == 1 else (1, 2))
-    ]
+    shapes = [(8192, 128), (16384, 256), (32768, 512)]
+    candidates = [(*shape, *rest) for shape, *rest in itertools.product(shapes, widths, (1, 2, 3), (3, 4))]
     return Sweep(named(name)[0], [(reduction, "first_tile")], candidates, answer)
 
 
@@ -99,23 +94,24 @@ def matrix(make, width):
     return make(2**25 // width // (2 if make is fp32 else 1), width)
 
 
-WIDTHS = (64, 128, 192, 384, 768, 1536, 4096, 5001, 5120, 8192, 12288)
+WIDTHS = (128, 192, 384, 768, 1536, 4096, 1001, 3001, 5001, 5120, 8192, 12288)
 MATRICES = [*(matrix(bf16, width) for width in WIDTHS), *(matrix(fp32, width) for width in (256, 1024, 4096))]
 
 SWEEPS = [
     *(backward_sweep(x) for x in MATRICES),
     *(forward_sweep(x) for x in [*MATRICES, matrix(bf16, 32768), bf16(128, 96, 56, 56, layout=(0, 2, 3, 1))]),
-    backward_sweep(matrix(bf16, 32768), columns=1024),
+    forward_sweep(bf16(128, 384, 28, 28, layout=(0, 2, 3, 1))),
     *(wide_sweep(case) for case in [*named("layer_norm bf16 1024x32768"), *named("layer_norm fp32 24x")]),
     wide_sweep(*named("layer_norm_backward bf16 1024x32768")),
     reduction_sweep("sum bf16 16384x4096 over [0]", (32, 64, 256)),
     reduction_sweep("sum bf16 32768x768 over [0]", (32, 64, 256)),
     reduction_sweep("sum bf16 64x512x2048", (64, 256)),
+    reduction_sweep("sum bf16 2048x50257", (64, 256, 1024)),
     reduction_sweep("sum bf16 4096x768", (32, 64)),
     reduction_sweep("sum bf16 16384x4096 over [1]", (256, 1024, 4096)),
     reduction_sweep("sum bf16 64x256x56x56", (16384,)),
     reduction_sweep("sum fp32 8192x8192", (16384,)),
-    reduction_sweep("sum fp32 8x32x2048x128", (128,)),
+    reduction_sweep("sum fp32 8x32x2048x128", (32, 64, 128)),
     reduction_sweep("sum bf16 4194304x16 over [0]", (16,)),
     reduction_sweep("sum bf16 4194304x16 over [1]", (16,)),
     *(pointwise_sweep(case) for case in named("add ")[:6]),

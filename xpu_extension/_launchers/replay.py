@@ -1,93 +1,107 @@
-"""Running a plan from Python: check its guards, allocate its buffers and launch its kernels."""
+"""Running a plan from Python: check its guards, allocate its buffers and launch its kernels.
+
+A loop over the plan would cost as much as the PyTorch op that it replaces, so the plan is written out as a function:
+
+    def replay(a0, a1, a2=c0):
+        p0 = a0.data_ptr()
+        p1 = a1.data_ptr()
+        if not c1 <= a2 <= c2 and isfinite(a2): return OUT_OF_RANGE
+        b3 = allocate(c3, c4, c5)
+        p3 = b3.data_ptr()
+        c6(c7, c8, c9, stream(c10), c11, ..., p3, p0, p1, float(a2), c18)
+        return b3
+
+Sizes and kernels are the constants `c0, c1, ...`, so plans of one form share one compiled text.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from .._planning import Input
 from .._private import triton_api
 from .._private.torch_api import allocator_for
-from ..ops.plan import Number, Plan, ScalarArgument, Tensor
-from .variant import Variant, split
+from ..ops.plan import Number, Plan, Tensor
+from .variant import Argument, Variant, split
 
 OUT_OF_RANGE = "scalar out of range"
 OVERLAP = "output overlaps an input"
 
+Replay = Callable[..., Any]
+"""Takes the op's arguments in schema order. Returns its results, or a str: the reason that a guard failed."""
 
-class Replay:
-    """A plan made ready for one device.
 
-    Each call lays its *words* out in one list: the inputs' addresses and values, the buffers' addresses, the plan's
-    numbers, and last whatever is derived from those. A launch picks its arguments from that list.
-    """
+def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defaults: Sequence[Any]) -> Replay:
+    constants: list[Any] = []
 
-    def __init__(self, plan: Plan, place: torch.device) -> None:
-        self.largest_buffer = max([buffer.numel for buffer in plan.buffers], default=0)
-        self._ranges, self._apart = plan.ranges, plan.apart
-        self._buffers = [(tuple(buffer.shape), tuple(buffer.strides), buffer.dtype) for buffer in plan.buffers]
-        self._results = [None if result is None else result.slot for result in plan.results]
-        self._allocate = allocator_for(place)
-        self._index = place.index
-        self._may_switch = place.type != "cpu" and torch.accelerator.device_count() > 1
-        self._numbers: list[float] = []
-        self._derived: list[tuple[int, int, Callable[[Any], Any]]] = []
-        self._launches = []
-        for launch in plan.launches:
-            variant, arguments = split(launch)
-            positions = [self._position(argument, plan.inputs + len(plan.buffers)) for argument in arguments]
-            pick = operator.itemgetter(*positions) if len(positions) > 1 else lambda words, p=positions: [words[p[0]]]
-            self._launches.append((_launcher(variant, place), launch.grid, pick))
+    def names(*values: Any) -> str:
+        constants.extend(values)
+        return ", ".join([f"c{index}" for index in range(len(constants) - len(values), len(constants))])
 
-    def _position(self, argument: Tensor | ScalarArgument | Number, base: int) -> int:
-        if isinstance(argument, Tensor) and not argument.byte_offset:
-            return argument.slot
-        position = base + len(self._numbers)
-        self._numbers.append(argument.value if isinstance(argument, Number) else 0)
-        if isinstance(argument, Tensor):
-            self._derived.append((position, argument.slot, argument.byte_offset.__add__))
-        elif isinstance(argument, ScalarArgument):
-            self._derived.append((position, argument.slot, int if argument.kind.type == "i64" else float))
-        return position
+    parameters = ", ".join([f"a{position}={names(default)}" for position, default in enumerate(defaults)])
+    objects, lines = [], []
+    for slot, (position, item, value) in enumerate(inputs):
+        objects.append(f"a{position}" if item is None else f"a{position}[{item}]")
+        read = "" if not isinstance(value, torch.Tensor) else ".data_ptr()" if value.device == place else ".item()"
+        lines.append(f"p{slot} = {objects[slot]}{read}")
+    for slot, low, high in plan.ranges:
+        lines.append(f"if not {names(low)} <= p{slot} <= {names(high)} and isfinite(p{slot}): return OUT_OF_RANGE")
+    for guard in plan.apart:
+        near = f"{names(guard.low)} < (distance := p{guard.other} - p{guard.written}) < {names(guard.high)}"
+        interleaved = f"{names(guard.gap_low)} <= distance % {names(guard.period)} <= {names(guard.gap_high)}"
+        lines.append(f"if {near} and not ({interleaved} if distance else {guard.may_coincide}): return OVERLAP")
+    for buffer in plan.buffers:
+        objects.append(f"b{buffer.slot}")
+        lines.append(f"b{buffer.slot} = allocate({names(tuple(buffer.shape), tuple(buffer.strides), buffer.dtype)})")
+        lines.append(f"p{buffer.slot} = b{buffer.slot}.data_ptr()")
+    for launch in plan.launches:
+        variant, arguments = split(launch)
+        kernel = _load(variant, place)
+        words = [f"{names(kernel.stream)}({names(place.index)})", *map(names, kernel.prefix)]
+        words += [_word(argument, names) for argument in arguments]
+        lines.append(f"{names(kernel.launch)}({names(*launch.grid)}, {', '.join(words)})")
+    lines.append("return " + ", ".join([objects[result.slot] if result else "None" for result in plan.results]))
 
-    def objection(self, words: list[Any]) -> str | None:
-        """Why this call must go to PyTorch after all, if it must."""
-        for slot, low, high in self._ranges:
-            if not low <= words[slot] <= high and math.isfinite(words[slot]):
-                return OUT_OF_RANGE
-        for written, other, low, high, may_coincide, period, gap_low, gap_high in self._apart:
-            distance = words[other] - words[written]
-            if low < distance < high and not (gap_low <= distance % period <= gap_high if distance else may_coincide):
-                return OVERLAP
-        return None
+    replay = _factory(parameters, "\n        ".join(lines), len(constants))(allocator_for(place), *constants)
+    return replay if place.type == "cpu" or torch.accelerator.device_count() == 1 else _on_device(replay, place.index)
 
-    def run(self, inputs: list[Any], words: list[Any]) -> Any:
-        """Extends both lists."""
-        if self._may_switch and torch.accelerator.current_device_index() != self._index:
-            with torch.accelerator.device_index(self._index):
-                return self.run(inputs, words)
-        allocate = self._allocate
-        for shape, strides, dtype in self._buffers:
-            buffer = allocate(shape, strides, dtype)
-            inputs.append(buffer)
-            words.append(buffer.data_ptr())
-        words += self._numbers
-        for position, slot, derive in self._derived:
-            words[position] = derive(words[slot])
-        for launch, grid, pick in self._launches:
-            launch(grid, pick(words))
-        results = [None if slot is None else inputs[slot] for slot in self._results]
-        return results[0] if len(results) == 1 else tuple(results)
+
+def _word(argument: Argument, names: Callable[..., str]) -> str:
+    if isinstance(argument, Number):
+        return names(argument.value)
+    if isinstance(argument, Tensor):
+        return f"p{argument.slot} + {names(argument.byte_offset)}" if argument.byte_offset else f"p{argument.slot}"
+    return f"{'int' if argument.kind.type == 'i64' else 'float'}(p{argument.slot})"
+
+
+@functools.lru_cache(maxsize=1024)
+def _factory(parameters: str, body: str, constants: int) -> Callable[..., Replay]:
+    names = ", ".join([f"c{index}" for index in range(constants)])
+    source = f"def factory(allocate, {names}):\n    def replay({parameters}):\n        {body}\n    return replay"
+    scope: dict[str, Any] = {"isfinite": math.isfinite, "OUT_OF_RANGE": OUT_OF_RANGE, "OVERLAP": OVERLAP}
+    exec(compile(source, "<xpu_extension plan>", "exec"), scope)
+    return scope["factory"]
+
+
+def _on_device(replay: Replay, index: int) -> Replay:
+    def switched(*args: Any) -> Any:
+        if torch.accelerator.current_device_index() == index:
+            return replay(*args)
+        with torch.accelerator.device_index(index):
+            return replay(*args)
+
+    return switched
 
 
 @functools.cache
-def _launcher(variant: Variant, place: torch.device) -> Callable[[tuple[int, int, int], Sequence[Any]], None]:
-    if place.type == "cpu":
-        from .._private.triton_interpreter import interpret
+def _load(variant: Variant, place: torch.device) -> triton_api.Kernel:
+    if place.type != "cpu":
+        return triton_api.load_kernel(variant, place.index)
+    from .._private.triton_interpreter import interpret
 
-        return functools.partial(interpret, variant)
-    return triton_api.DeviceKernel(variant, place.index).launch
+    return triton_api.Kernel(lambda x, y, z, _, *words: interpret(variant, (x, y, z), words), lambda _: None, ())

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -89,39 +90,53 @@ def load_function(compiled: Any, index: int) -> Any:
         return driver.active.utils.load_binary(compiled.name, compiled.kernel, shared, index)[1]
 
 
-class DeviceKernel:
-    """A variant loaded on one device. `launch` takes flat arguments, and needs that device to be the current one."""
+class Kernel(NamedTuple):
+    """Run as `launch(*grid, stream(device index), *prefix, *flat arguments)`, with its device the current one."""
 
-    def __init__(self, variant: Variant, index: int) -> None:
-        self._variant, self._index = variant, index
-        self._compiled = compile_for_device(variant, index)
-        self._stream = driver.active.get_current_stream
-        self._raw: Any = None
-        try:
-            self._function = load_function(self._compiled, index)
-            self._metadata = self._compiled.packed_metadata
-            flat = ASTSource(variant.kernel, {f"_{i}": kind.type for i, kind in enumerate(kinds(variant))})
-            with LOCK:
-                self._raw = driver.active.launcher_cls(flat, self._compiled.metadata)
-        except (AttributeError, TypeError):
-            self._use_public_launch()
+    launch: Callable[..., None]
+    stream: Callable[[int], Any]
+    prefix: tuple[Any, ...]
 
-    def launch(self, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
-        if self._raw is not None:
-            try:
-                self._raw(
-                    *grid, self._stream(self._index), self._function, self._metadata, None, None, None, *arguments
-                )
-                return
-            except TypeError:
-                self._use_public_launch()
-        values = iter(arguments)
-        filled = (next(values) if isinstance(item, Kind) else item for _, item in leaves(self._variant.parameters))
-        self._compiled[grid](*nest(self._variant.parameters, filled))
 
-    def _use_public_launch(self) -> None:
+def load_kernel(variant: Variant, index: int) -> Kernel:
+    """The most direct way to launch that this Triton accepts."""
+    compiled, stream = compile_for_device(variant, index), driver.active.get_current_stream
+    types = [kind.type for kind in kinds(variant)]
+    with LOCK, torch.accelerator.device_index(index):
+        with contextlib.suppress(AttributeError, TypeError):
+            for launch, prefix in _private_launches(variant, compiled, types, index):
+                with contextlib.suppress(TypeError):
+                    # An empty grid runs nothing, but still checks the arguments.
+                    launch(0, 0, 0, stream(index), *prefix, *[0.0 if name[0] == "f" else 0 for name in types])
+                    return Kernel(launch, stream, prefix)
         # A compiled kernel loads itself on one device only, so this takes a copy of its own.
-        with LOCK, torch.accelerator.device_index(self._index):
-            self._compiled = _compile(self._variant, driver.active.get_current_target())
-            self._compiled[1, 1, 1]
-        self._raw = None
+        compiled = _compile(variant, driver.active.get_current_target())
+        compiled[1, 1, 1]
+
+    def public_launch(x: int, y: int, z: int, stream: Any, *words: Any) -> None:
+        remaining = iter(words)
+        filled = (next(remaining) if isinstance(item, Kind) else item for _, item in leaves(variant.parameters))
+        compiled[x, y, z](*nest(variant.parameters, filled))
+
+    return Kernel(public_launch, stream, ())
+
+
+def _private_launches(
+    variant: Variant, compiled: Any, types: Sequence[str], index: int
+) -> Iterator[tuple[Callable[..., None], tuple[Any, ...]]]:
+    function = load_function(compiled, index)
+    flat = ASTSource(variant.kernel, {f"_{position}": name for position, name in enumerate(types)})
+    launcher = driver.active.launcher_cls(flat, compiled.metadata)
+    metadata_and_hooks = compiled.packed_metadata, None, None, None
+    if is_plain_nvidia(compiled) and triton.__version__.startswith("3.6."):
+        # The launcher object's own work is for scratch memory and launch attributes, which this kernel lacks.
+        yield launcher.launch, (function, False, False, None, None, *metadata_and_hooks)
+    yield launcher, (function, *metadata_and_hooks)
+
+
+def is_plain_nvidia(compiled: Any) -> bool:
+    """Whether a bare `cuLaunchKernel` is all that the kernel needs."""
+    metadata = compiled.metadata
+    extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+    plain = getattr(metadata, "num_ctas", 1) == 1 and not any(getattr(metadata, name, 0) for name in extras)
+    return plain and metadata.target.backend == "cuda"

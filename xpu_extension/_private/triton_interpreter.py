@@ -66,6 +66,7 @@ def _patched() -> Iterator[None]:
         # NumPy 2.4 no longer converts a one-element array to an int.
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(interpreter.InterpreterBuilder, "cast_impl", _cast)
+        scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add)
         scope.set_attr(interpreter.ReduceOps, "sum", _tree_sum)
         # Overflow checks take most of the time, and report nothing outside debug mode.
         builder = interpreter.interpreter_builder
@@ -85,6 +86,12 @@ def _cast(builder: Any, source: Any, target: Any) -> Any:
         bits = data.view(np.uint32)
         data = np.where(np.isnan(data), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
     return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(target)), target.scalar)
+
+
+def _fused_multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    return interpreter.TensorHandle(
+        (x.data.astype(np.longdouble) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+    )
 
 
 def _tree_sum(reduction: Any, tensor: Any) -> Any:

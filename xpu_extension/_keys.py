@@ -1,0 +1,34 @@
+"""What each argument of a call adds to the key of its plan."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from ._planning import Role, Signature
+from ._private.torch_api import view_flags_reader
+from .ops.plan import VECTOR_BYTES
+
+_NOT_TENSORS = frozenset([type(None), bool, int, float, complex])
+
+
+def key_readers(signature: Signature) -> list[Callable[[Any], Hashable]]:
+    flags = view_flags_reader(signature.op.overload)
+
+    def tensor(value: torch.Tensor) -> Hashable:
+        if type(value) in _NOT_TENSORS:
+            return type(value)
+        address = value.data_ptr()
+        aligned = address % VECTOR_BYTES == 0 if address else None
+        return value.dtype, value.shape, value.stride(), value.get_device(), aligned, flags and flags(value)
+
+    def tensors(values: list[torch.Tensor]) -> Hashable:
+        return tuple(map(tensor, values))
+
+    readers = {Role.TENSOR: tensor, Role.TENSORS: tensors, Role.SCALAR: type, Role.CONSTANT: _constant}
+    return [readers[role] for role in signature.roles]  # type: ignore[misc]
+
+
+def _constant(value: Any) -> Hashable:
+    # 1, 1.0 and True are equal, and promote differently.
+    return tuple(value) if type(value) is list else (type(value), value)

@@ -1,0 +1,22 @@
+"""Why a call has no plan, and what strict mode makes of that."""
+
+from typing import NamedTuple
+
+from ._problems import describe, warn_once
+from .ops.plan import Decline, Unsupported
+
+
+class Refusal(NamedTuple):
+    reason: str
+    strict_error: str | None
+    """The message that strict mode raises, unless the call was declined on purpose."""
+
+
+def refusal_for(overload: str, error: Exception) -> Refusal:
+    """`error` came from planning the call or from building its kernels."""
+    opening = f"xpu_extension: {overload} cannot run on Triton:"
+    if isinstance(error, Decline):
+        return Refusal(str(error), f"{opening} {error}" if isinstance(error, Unsupported) else None)
+    cause = describe(error)
+    warn_once(f"a kernel for {overload} failed to build, so PyTorch's runs instead. {cause}", cause)
+    return Refusal("kernel failed to build", f"{opening} its kernel failed to build. {cause}")
