@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from .language import jit, tl
-from .plan import Tensor, integer
+from .plan import Numbers, Tensor, integer, remembered
 
-Dims = list[tuple[int, int]]
+Dims = tuple[tuple[int, int], ...]
 """(size, stride) pairs, fastest first."""
 
 
@@ -64,7 +64,7 @@ def power_of_two(n: int) -> int:
 
 def merge(dims: Iterable[tuple[int, int]]) -> Dims:
     """Drop dimensions of size 1, and join neighbours that continue each other in memory."""
-    merged: Dims = []
+    merged: list[tuple[int, int]] = []
     for size, stride in dims:
         if size == 1:
             continue
@@ -72,23 +72,29 @@ def merge(dims: Iterable[tuple[int, int]]) -> Dims:
             merged[-1] = (merged[-1][0] * size, merged[-1][1])
         else:
             merged.append((size, stride))
-    return merged
+    return tuple(merged)
 
 
 def dims_of(tensor: Tensor, start: int = 0, stop: int | None = None) -> Dims:
     """A range of the tensor's dimensions, merged, in the order of a row-major index."""
-    return merge(zip(tensor.shape[start:stop][::-1], tensor.strides[start:stop][::-1], strict=True))
+    return _row_major(tensor.shape[start:stop], tensor.strides[start:stop])
 
 
-def walk(dims: Dims, vector: int) -> tuple[Any, ...]:
+@remembered
+def _row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> Dims:
+    return merge(zip(shape[::-1], strides[::-1], strict=True))
+
+
+@remembered
+def walk(dims: Dims, vector: int) -> Numbers:
     """Strides 0 and 1 are compiled in. Of the other numbers, only whether they hold whole vectors is."""
     if not dims:
-        return (integer(0, vector),)
+        return Numbers([integer(0, vector)])
     steps: list[Any] = []
     for size, stride in dims[:-1]:
         steps += (integer(stride, vector) if stride > 1 else stride, integer(size, 1 if steps else vector))
     stride = dims[-1][1]
-    return (*steps, integer(stride, vector) if stride > 1 else stride)
+    return Numbers([*steps, integer(stride, vector) if stride > 1 else stride])
 
 
 def operand(tensor: Tensor, *axes: Dims) -> tuple[Any, ...]:
@@ -99,6 +105,6 @@ def operand(tensor: Tensor, *axes: Dims) -> tuple[Any, ...]:
 def index_type(*tensors: Tensor) -> torch.dtype:
     """32 bits where they suffice, with room for a loop's last step past the end."""
     for tensor in tensors:
-        if max(tensor.span, tensor.numel) >= 2**31 - 2**27:
+        if tensor.span >= 2**31 - 2**27 or tensor.numel >= 2**31 - 2**27:
             return torch.int64
     return torch.int32

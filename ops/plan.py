@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ import torch
 
 VECTOR_BYTES = 16
 """The widest load, and so the only pointer alignment that a plan may rely on."""
+
+remembered = functools.lru_cache(maxsize=512)
+"""For planners' helpers. A new shape waits for its plan, and most of that plan is the same as the last one's."""
 
 TYPE_NAMES = {
     torch.bool: "i1",
@@ -45,7 +49,7 @@ def require(valid: bool) -> None:
         raise Decline("invalid call")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Device:
     """What a planner may know about the device."""
 
@@ -75,44 +79,39 @@ kind_of = functools.cache(Kind)
 
 
 @functools.cache
-def _pointer_kind(dtype: torch.dtype, aligned: bool) -> Kind:
-    return kind_of(f"*{TYPE_NAMES[dtype]}", VECTOR_BYTES if aligned else 1)
+def _pointer_to(dtype: torch.dtype, aligned: bool) -> tuple[Kind, int]:
+    """The pointer's kind, and the elements in the widest load."""
+    return kind_of(f"*{TYPE_NAMES.get(dtype)}", VECTOR_BYTES if aligned else 1), VECTOR_BYTES // dtype.itemsize
 
 
-@dataclass(slots=True, eq=False)
+@remembered
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """The number of elements, and their span from the first address to one past the last."""
+    return math.prod(shape), sum(map(operator.mul, shape, strides)) - sum(strides) + 1
+
+
 class Tensor:
     """An input, a buffer or a view of one. As a kernel argument it is the pointer to its first element.
 
     `slot` numbers the call's tensors and run-time scalars in order, and the plan's buffers after them.
     """
 
-    slot: int
-    dtype: torch.dtype
-    shape: Sequence[int]
-    strides: Sequence[int]
-    aligned: bool = True
-    byte_offset: int = 0
+    __slots__ = ("aligned", "byte_offset", "dtype", "kind", "numel", "shape", "slot", "span", "strides", "vector")
 
-    @property
-    def kind(self) -> Kind:
-        return _pointer_kind(self.dtype, self.aligned)
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def span(self) -> int:
-        """Elements from the first address to one past the last."""
-        span = 1
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            span += (size - 1) * stride
-        return span
-
-    @property
-    def vector(self) -> int:
-        """Elements in the widest load."""
-        return VECTOR_BYTES // self.dtype.itemsize
+    def __init__(
+        self,
+        slot: int,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        aligned: bool = True,
+        byte_offset: int = 0,
+    ) -> None:
+        self.slot, self.dtype, self.aligned, self.byte_offset = slot, dtype, aligned, byte_offset
+        self.shape: tuple[int, ...] = tuple(shape)
+        self.strides: tuple[int, ...] = tuple(strides)
+        self.kind, self.vector = _pointer_to(dtype, aligned)
+        self.numel, self.span = _extent(self.shape, self.strides)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         shift = offset * self.dtype.itemsize
@@ -127,8 +126,8 @@ class Scalar:
     slot: int
     dtype: torch.dtype
     wrapped: bool
-    shape: Sequence[int] = ()
-    strides: Sequence[int] = ()
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
 
     def passed_as(self, dtype: torch.dtype) -> ScalarArgument:
         """The kernel argument. `dtype` is int64, float32 or float64."""
@@ -149,18 +148,30 @@ class Number:
     kind: Kind
 
 
+@remembered
 def integer(value: int, divisor: int = 1) -> Number:
     """A run-time size or stride. The compiler is told if `divisor` divides it, which is what allows vector loads."""
     return Number(value, kind_of("i32" if value < 2**31 else "i64", 1 if value % divisor else divisor))
 
 
+@remembered
 def real(value: float, dtype: torch.dtype) -> Number:
     """A run-time float32 or float64."""
     return Number(value, kind_of(TYPE_NAMES[dtype], 1))
 
 
+class Numbers:
+    """A tuple of Numbers and constants, taken apart once so that many launches can use it."""
+
+    __slots__ = ("kinds", "numbers")
+
+    def __init__(self, items: Sequence[Number | int]) -> None:
+        self.numbers = [item for item in items if isinstance(item, Number)]
+        self.kinds = tuple([item.kind if isinstance(item, Number) else item for item in items])
+
+
 class Launch(NamedTuple):
-    """An argument is a Tensor, a ScalarArgument, a Number, a tuple of arguments, or else a compile-time constant."""
+    """An argument is a Tensor, ScalarArgument, Number or Numbers, a tuple of arguments, or else a constant."""
 
     kernel: Any
     grid: tuple[int, int, int]
@@ -211,7 +222,7 @@ class Plan:
 
     def allocate(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
         """An uninitialised output or scratch buffer, contiguous by default."""
-        strides = contiguous_strides(shape) if strides is None else strides
+        strides = contiguous_strides(tuple(shape)) if strides is None else strides
         buffer = Tensor(self.inputs + len(self.buffers), dtype, shape, strides)
         self.buffers.append(buffer)
         return buffer
@@ -225,9 +236,10 @@ class Plan:
         self.launches.append(Launch(kernel, (programs, 1, 1), arguments, warps, fuse_multiply_add))
 
 
-def contiguous_strides(shape: Sequence[int]) -> list[int]:
+@remembered
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
         step *= size
-    return strides[::-1]
+    return tuple(strides[::-1])

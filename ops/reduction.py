@@ -16,7 +16,7 @@ import torch
 from .addressing import Dims, cdiv, index_type, locate, merge, operand, peel, power_of_two, walk
 from .dtypes import HALVES, compute_type, convert
 from .language import jit, tl
-from .plan import Device, Plan, Tensor, integer, require
+from .plan import Device, Plan, Tensor, integer, remembered, require
 
 MAX_CHAIN = 32
 """Additions in sequence, beyond which rounding shows in an fp32 or fp64 result."""
@@ -140,7 +140,7 @@ def _reduce(plan: Plan, x: Tensor, kept: Dims, reduced: Dims, out: Tensor, place
     rows = _count(kept)
     fold = _fold(x, kept, reduced)
     if fold > 1:
-        kept, reduced = [(rows * fold, 1)], merge([(reduced[0][0] // fold, rows * fold), *reduced[1:]])
+        kept, reduced = ((rows * fold, 1),), merge([(reduced[0][0] // fold, rows * fold), *reduced[1:]])
     tile = first_tile(plan.device, kept, reduced, x.dtype.itemsize)
     total = compute_type(out.dtype) if out.dtype.is_floating_point else torch.int64
     splits = tile.splits
@@ -152,9 +152,9 @@ def _reduce(plan: Plan, x: Tensor, kept: Dims, reduced: Dims, out: Tensor, place
         _launch(plan, x, kept, reduced, out, placed, tile._replace(splits=1), out.dtype, total)
         return
     partial = plan.allocate(total, (splits * fold, rows))
-    _launch(plan, x, kept, reduced, partial, [(rows * fold, 1)], tile._replace(splits=splits), out.dtype, total)
+    _launch(plan, x, kept, reduced, partial, ((rows * fold, 1),), tile._replace(splits=splits), out.dtype, total)
     tile = second_tile(plan.device, rows, splits * fold)
-    _launch(plan, partial, merge([(rows, 1)]), [(splits * fold, rows)], out, placed, tile, total, total)
+    _launch(plan, partial, merge([(rows, 1)]), ((splits * fold, rows),), out, placed, tile, total, total)
 
 
 def _fold(x: Tensor, kept: Dims, reduced: Dims) -> int:
@@ -207,6 +207,7 @@ def scratch_limit(x: Tensor) -> int:
     return max(15 * 10**6, x.numel * x.dtype.itemsize // 22)
 
 
+@remembered
 def _count(dims: Dims) -> int:
     return math.prod([size for size, _ in dims])
 

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from .addressing import cdiv, index_type, offsets, power_of_two
 from .dtypes import HALVES, compute_type, convert
 from .language import jit, tl
-from .plan import Device, Plan, Tensor, integer, real
+from .plan import VECTOR_BYTES, Device, Plan, Tensor, integer, real, remembered
 from .reduction import MAX_CHAIN, reduce_dims, scratch_limit
 from .row_norm_forward import segment_length, wide_tile
 from .rows import (
@@ -171,9 +171,10 @@ def add_shares(
         store_shares(outputs[i], (totals[i],), ((column, column < width),))
 
 
-def backward_tile(device: Device, width: int, x: Tensor) -> RowTile:
+@remembered
+def backward_tile(device: Device, width: int, itemsize: int) -> RowTile:
     """A tile narrower than `width` means that rows do not fit in registers."""
-    columns, itemsize, vector = power_of_two(width), x.dtype.itemsize, x.vector
+    columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
     if width * max(4, itemsize) > 40960:
         return RowTile(2, 128 * vector, 128).prefetching(device, 2, 128 * vector, 2 * itemsize)
     if columns <= 128:
@@ -187,6 +188,7 @@ def backward_tile(device: Device, width: int, x: Tensor) -> RowTile:
     return tile.prefetching(device, resident, width, 2 * itemsize)
 
 
+@remembered
 def shares_tile(device: Device, width: int) -> RowTile:
     """About one program for each multiprocessor, with most of its shares in one load."""
     columns = min(1024, max(8, power_of_two(cdiv(width, device.multiprocessors))))
@@ -208,7 +210,7 @@ def row_norm_gradients(
     """Fill whichever of the contiguous outputs are given."""
     device, itemsize, compute = plan.device, x.dtype.itemsize, compute_type(x.dtype)
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    tile = backward_tile(device, width, x)
+    tile = backward_tile(device, width, itemsize)
     blocks = cdiv(width, tile.columns * tile.parts)
     if d_x and needs_staging(x, axis, tile.rows):
         x = staged(plan, x, d_x)

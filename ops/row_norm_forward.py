@@ -11,7 +11,7 @@ import math
 from .addressing import cdiv, index_type, offsets, power_of_two
 from .dtypes import compute_type, convert, divide
 from .language import jit, tl
-from .plan import Device, Plan, Scalar, Tensor, integer, real
+from .plan import VECTOR_BYTES, Device, Plan, Scalar, Tensor, integer, real, remembered
 from .rows import (
     SECTOR_BYTES,
     RowTile,
@@ -228,9 +228,10 @@ def wide_row_norm(
         tl.store(y[0] + offsets(y, (row, column)), convert(values, y[0].dtype.element_ty), live)
 
 
-def forward_tile(device: Device, width: int, x: Tensor, peeled: int, columnar: bool) -> RowTile | None:
+@remembered
+def forward_tile(device: Device, width: int, itemsize: int, peeled: int, columnar: bool) -> RowTile | None:
     """None if a row does not fit in registers. Few threads with many elements each repeat the least work a row."""
-    columns, itemsize, vector = power_of_two(width), x.dtype.itemsize, x.vector
+    columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
     if columns * max(4, itemsize) > 131072 or (peeled > 1 and width * max(4, itemsize) > 65536):
         return None
     if columnar and columns <= 1024:
@@ -274,7 +275,7 @@ def normalise_rows(
     device, itemsize, compute = plan.device, x.dtype.itemsize, compute_type(x.dtype)
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
     peeled = peel_of(width, [x])
-    tile = forward_tile(device, width, x, peeled, is_columnar(x, axis))
+    tile = forward_tile(device, width, itemsize, peeled, is_columnar(x, axis))
     if needs_staging(x, axis, tile.rows if tile else 1):
         x = staged(plan, x, y)
     source, index = as_matrix(x, axis), index_type(x, *[vector for vector in (weight, bias) if vector])

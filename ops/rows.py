@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .addressing import cdiv, dims_of, locate, offsets, operand, peel, power_of_two
+from .addressing import cdiv, dims_of, locate, offsets, peel, power_of_two, walk
 from .dtypes import convert
 from .language import jit, tl
 from .plan import Device, Number, Plan, Tensor, contiguous_strides, integer
@@ -156,11 +156,11 @@ def spanning(rows: int, width: int, threads: int, vector: int) -> RowTile:
 
 def as_matrix(tensor: Tensor, axis: int) -> tuple[Any, ...]:
     """The dimensions before `axis` number the rows, and the others the columns."""
-    return operand(tensor, dims_of(tensor, 0, axis), dims_of(tensor, axis))
+    return tensor, walk(dims_of(tensor, 0, axis), tensor.vector), walk(dims_of(tensor, axis), tensor.vector)
 
 
 def as_vector(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else operand(tensor, dims_of(tensor))
+    return None if tensor is None else (tensor, walk(dims_of(tensor), tensor.vector))
 
 
 def is_columnar(tensor: Tensor, axis: int) -> bool:
@@ -181,7 +181,7 @@ def peel_of(width: int, matrices: Sequence[Tensor]) -> int:
     vector = matrices[0].vector
     if width % vector == 0 or width < 32 * vector:
         return 1
-    return vector if all([matrix.aligned and dims_of(matrix) == [(matrix.numel, 1)] for matrix in matrices]) else 1
+    return vector if all([matrix.aligned and dims_of(matrix) == ((matrix.numel, 1),) for matrix in matrices]) else 1
 
 
 def needs_staging(tensor: Tensor, axis: int, tile_rows: int) -> bool:

@@ -7,7 +7,7 @@ from .plan import Scalar, Tensor, contiguous_strides, require
 _CHANNELS_LAST = (1, 3, 2, 0)
 
 
-def broadcast_shape(operands: Sequence[Tensor | Scalar]) -> Sequence[int]:
+def broadcast_shape(operands: Sequence[Tensor | Scalar]) -> tuple[int, ...]:
     shape = operands[0].shape
     for operand in operands[1:]:
         if operand.shape and operand.shape != shape:
@@ -30,12 +30,15 @@ def broadcast_strides(operand: Tensor | Scalar, shape: Sequence[int]) -> Sequenc
     return strides
 
 
-def result_strides(operands: Sequence[Tensor | Scalar], shape: Sequence[int]) -> Sequence[int]:
+def result_strides(operands: Sequence[Tensor | Scalar], shape: tuple[int, ...]) -> Sequence[int]:
     """The strides of dimensions of size 1 follow PyTorch too, since later ops guess memory formats from them."""
+    plain = contiguous_strides(shape)
+    if operands[0].strides == plain and operands[0].shape == shape and 1 not in shape:
+        return plain  # the first operand orders every pair of dimensions
     row_major = range(len(shape) - 1, -1, -1)
     if all([operand.shape == shape for operand in operands]):
         if all([_is_packed(operand, row_major) for operand in operands]):
-            return contiguous_strides(shape)
+            return plain
         if len(shape) == 4 and all([_is_packed(operand, _CHANNELS_LAST) for operand in operands]):
             return _packed_strides(shape, _CHANNELS_LAST)
         first = operands[0]

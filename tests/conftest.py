@@ -5,6 +5,10 @@ import warnings
 import pytest
 import torch
 
+import xpu_extension
+from xpu_extension._backend import choose_backend
+from xpu_extension._launchers.choice import choose_launcher
+
 DEVICE = pytest.StashKey[torch.device]()
 
 
@@ -31,8 +35,6 @@ def pytest_configure(config):
 
 def require_served(device):
     """Raise unless a Triton kernel runs on `device`: otherwise the tests would compare PyTorch with itself."""
-    import xpu_extension
-
     x = torch.ones(8, device=device)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -50,7 +52,8 @@ def pytest_sessionstart(session):
         return
     device = session.config.stash[DEVICE]
     name = "Triton's interpreter" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
-    reporter.write_line(f"device: {device} ({name}), torch {torch.__version__}")
+    launcher = choose_launcher(choose_backend(device.type)).name
+    reporter.write_line(f"device: {device} ({name}), torch {torch.__version__}, {launcher} launcher")
 
 
 def pytest_collection_modifyitems(config, items):

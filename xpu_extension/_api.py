@@ -42,8 +42,7 @@ def _open(options: _Options) -> tuple[Block, Report]:
         return Block(), Report(note=note)
     budget = Budget() if backend.interpreted and options.device is None else None
     block = Block(backend, options.overloads, options.strict, budget)
-    _registration.acquire(backend)
-    return block, Report(block.counts.copy)
+    return block, Report(_registration.acquire(backend, options.strict).attach(block))
 
 
 def _release(block: Block) -> None:
@@ -67,8 +66,9 @@ class _Context:
 
     @hide_from_dynamo
     def __exit__(self, *exception: object) -> None:
-        thread, entered = threading.get_ident(), self._entered[:]
-        entry = ([entry for entry in entered if entry[0] == thread] or entered)[-1]
+        thread, entry = threading.get_ident(), self._entered[-1]
+        if entry[0] != thread:
+            entry = next((other for other in self._entered[::-1] if other[0] == thread), entry)
         self._entered.remove(entry)
         _blocks.close(entry[1])
         _release(entry[1])
@@ -119,6 +119,8 @@ _default_lock = threading.Lock()
 
 def _set_default(block: Block) -> None:
     with _default_lock:
+        for launcher in _registration.launchers():
+            launcher.set_default(block)
         _release(_blocks.swap_default(block))
 
 

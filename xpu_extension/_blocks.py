@@ -25,8 +25,11 @@ class Block:
     overloads: frozenset[str] = frozenset()
     strict: bool = False
     budget: Budget | None = None
-    counts: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
     closed: bool = False
+    cpp_state: object = None
+    """The C++ launcher's settings and counts. It reads this slot and `closed` from memory, without the GIL."""
+    counts: defaultdict[Outcome, int] = field(init=False)
+    """The Python launcher's counts."""
 
 
 _default = Block()

@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._backend import describe_device
 from ._private.torch_api import has_names, overload_of, schema_of
 from .ops.plan import VECTOR_BYTES, Decline, Device, Plan, Scalar, Tensor, Unsupported
 from .ops.registry import Op
+
+MAX_PLANS = 4096
+"""Cached for each op. A full cache starts afresh, since planning again is cheap and compiled kernels are kept."""
 
 
 class Role(enum.IntEnum):
@@ -86,12 +90,12 @@ class Signature:
         plan.results = results if isinstance(results, tuple) else (results,)
         return plan
 
-    def place(self, values: Sequence[Any], device_type: str) -> torch.device:
-        """The device that the call runs on."""
+    def plan_call(self, values: Sequence[Any], device_type: str) -> tuple[Plan, torch.device]:
+        """Plan the call for the device that it runs on, which is returned too."""
         for value in values:
             for item in value if isinstance(value, list) else (value,):
                 if isinstance(item, torch.Tensor) and (place := item.device).type == device_type:
-                    return place
+                    return self.plan(values, describe_device(place), place), place
         raise Decline("no tensor on the device")
 
 
@@ -102,7 +106,7 @@ def _unwrapped(name: str) -> str:
 def _describe(value: Any, slot: int, place: torch.device) -> Tensor | Scalar:
     if not isinstance(value, torch.Tensor):
         return Scalar(slot, _NUMBER_DTYPES.get(type(value)) or torch.get_default_dtype(), wrapped=True)
-    shape, address = tuple(value.shape), value.data_ptr()
+    shape, address = value.shape, value.data_ptr()
     if 0 in shape:
         raise Decline("empty tensor")
     if value.is_neg() or value.is_conj() or not (address or value.is_meta):

@@ -5,6 +5,10 @@ from typing import NamedTuple
 from ._problems import describe, warn_once
 from .ops.plan import Decline, Unsupported
 
+# The reasons that a plan's guards give.
+OUT_OF_RANGE = "scalar out of range"
+OVERLAP = "output overlaps an input"
+
 
 class Refusal(NamedTuple):
     reason: str

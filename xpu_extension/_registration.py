@@ -2,61 +2,61 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
-import warnings
-from collections import Counter
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import torch
 
+from ._backend import Backend
+from ._launchers.choice import Launcher, choose_launcher
 from ._private.torch_api import destroy_library, is_only_thread
 
-if TYPE_CHECKING:
-    from ._backend import Backend
-    from ._override import Override
+
+@dataclass(slots=True)
+class _Registration:
+    launcher: Launcher
+    library: torch.library.Library
+    users: int = 0
+
 
 _lock = threading.RLock()
-_users: Counter[Backend] = Counter()
-_libraries: dict[Backend, torch.library.Library] = {}
+_registrations: dict[Backend, _Registration] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def acquire(backend: Backend) -> None:
+def acquire(backend: Backend, strict: bool) -> Launcher:
+    """Returns the launcher that is installed."""
+    # Chosen outside the lock, since it may take a build.
+    known = _registrations.get(backend)
+    launcher = known.launcher if known else choose_launcher(backend, strict)
     with _lock:
-        if backend not in _libraries:
-            _libraries[backend] = _install(backend)
-        _users[backend] += 1
+        registration = _registrations.get(backend) or _register(backend, launcher)
+        registration.users += 1
+        return registration.launcher
 
 
 def release(backend: Backend) -> None:
     """Removing a kernel while another thread dispatches its op is a race, so then the overrides stay, turned off."""
     with _lock:
-        _users[backend] -= 1
-        if not _users[backend] and is_only_thread():
-            destroy_library(_libraries.pop(backend))
+        registration = _registrations[backend]
+        registration.users -= 1
+        if not registration.users and is_only_thread():
+            destroy_library(_registrations.pop(backend).library)
 
 
-@functools.cache
-def overrides_of(backend: Backend) -> list[Override]:
-    """These outlive a registration, and so do the plans that they hold."""
-    from ._override import Override
-    from .ops import OPS
-
-    return [Override(op, backend) for op in OPS.values()]
+def launchers() -> list[Launcher]:
+    with _lock:
+        return [registration.launcher for registration in _registrations.values()]
 
 
-def _install(backend: Backend) -> torch.library.Library:
+def _register(backend: Backend, launcher: Launcher) -> _Registration:
     library = torch.library.Library("aten", "IMPL")
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Warning only once for all operators", UserWarning)
-            for override in overrides_of(backend):
-                override.install(library)
+        launcher.install(library)
     except BaseException:
         destroy_library(library)
         raise
-    return library
+    return _registrations.setdefault(backend, _Registration(launcher, library))

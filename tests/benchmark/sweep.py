@@ -21,8 +21,8 @@ from tests.benchmark import timing
 from tests.benchmark.candidates import SWEEPS
 from tests.plans import H100, variants_of
 from xpu_extension._backend import choose_backend, describe_device
+from xpu_extension._launchers.choice import choose_launcher
 from xpu_extension._private.triton_api import compile_variant
-from xpu_extension._registration import overrides_of
 
 _variants = []
 
@@ -55,7 +55,7 @@ def _compile(index):
 
 
 def measure(sweep, candidate, sets):
-    for override in overrides_of(choose_backend(None)):
+    for override in choose_launcher(choose_backend(None)).overrides:
         override.forget_plans()
     try:
         with standing_in(sweep, candidate), xpu_extension.use_open_triton(strict=True):

@@ -66,7 +66,7 @@ def host_time(fn: Callable, args: tuple, calls=500) -> float:
     """Time a call on the host, without waiting for the device. Tensors must be tiny for the device to keep up."""
     for _ in range(calls // 10):
         fn(*args)
-    if on_gpu(args):
+    if calls > 1 and on_gpu(args):
         torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):

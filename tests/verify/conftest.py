@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import xpu_extension
+from tests import launchers
 
 pytest.register_assert_rewrite("tests.verify.compare")
 
@@ -20,6 +21,13 @@ def release_gpu_memory(device):
     yield
     if device.type != "cpu" and torch.accelerator.memory_reserved() > 2**28:
         torch.accelerator.empty_cache()
+
+
+@pytest.fixture(params=launchers.NAMES)
+def each_launcher(request, device):
+    """Run the test under each launcher, whichever one the rest of the suite has."""
+    with launchers.using(launchers.shared_launcher(request.param, device.type)):
+        yield
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from tests.verify import workload
 from xpu_extension import disable, is_enabled, registered_ops, use_open_triton
 
+pytestmark = pytest.mark.usefixtures("each_launcher")
+
 ADD, ADD_, SUM = "add.Tensor", "add_.Tensor", "sum.dim_IntList"
 NORM, NORM_BACKWARD = "native_layer_norm", "native_layer_norm_backward"
 EVERY_OP = {ADD, ADD_, SUM, NORM, NORM_BACKWARD}

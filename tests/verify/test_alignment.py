@@ -9,6 +9,8 @@ from tests.verify.cases.sum import total
 from tests.verify.compare import check
 from tests.verify.inputs import Input
 
+pytestmark = pytest.mark.usefixtures("each_launcher")
+
 SHAPE = (37, 768)
 ALIGNED = Input(SHAPE, bfloat16)
 AT_OFFSET = {

@@ -56,4 +56,4 @@ def test_a_changed_private_launcher_falls_back_to_the_public_launch(device):
         assert report.hits == workload.HITS
         workload.assert_right(results, args)
 
-    assert run_in_fresh_process(script, device.type) == ""
+    assert run_in_fresh_process(script, device.type, XPU_EXTENSION_LAUNCHER="python") == ""

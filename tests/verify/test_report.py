@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 from xpu_extension import StrictError, is_enabled
 
+pytestmark = pytest.mark.usefixtures("each_launcher")
+
 
 def test_the_counters_are_live(block, x):
     with block() as report:

@@ -9,6 +9,7 @@ from tests.verify.fresh_process import run_in_fresh_process
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.usefixtures("each_launcher")
 def test_a_plan_warmed_on_one_stream_runs_on_another(block, device):
     args, later_args = workload.make_args(device), workload.make_args(device)
     with block(strict=True) as report:

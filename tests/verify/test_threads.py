@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -11,6 +12,7 @@ from tests.verify.fresh_process import run_in_fresh_process
 from xpu_extension import is_enabled
 
 HANG_SECONDS = 120
+each_launcher = pytest.mark.usefixtures("each_launcher")
 
 
 def on_a_new_thread(function):
@@ -18,6 +20,7 @@ def on_a_new_thread(function):
         return pool.submit(function).result()
 
 
+@each_launcher
 def test_a_block_does_not_reach_other_threads(block, x):
     with block() as report:
         enabled, total = on_a_new_thread(lambda: (is_enabled(), x + 1.5))
@@ -26,6 +29,7 @@ def test_a_block_does_not_reach_other_threads(block, x):
     assert not (report.hits or report.fallbacks)
 
 
+@each_launcher
 def test_enable_reaches_other_threads_even_from_a_block_that_is_off(enable, block, x):
     report = enable()
     with block(False):
@@ -34,6 +38,7 @@ def test_enable_reaches_other_threads_even_from_a_block_that_is_off(enable, bloc
     assert report.hits == {"add.Tensor": 1}
 
 
+@each_launcher
 def test_each_thread_counts_its_own_backward_passes(block, x):
     barrier = threading.Barrier(3, timeout=HANG_SECONDS)
 
@@ -50,6 +55,7 @@ def test_each_thread_counts_its_own_backward_passes(block, x):
         assert list(pool.map(work, (True, True, False), (2, 3, 4))) == [2, 3, 0]
 
 
+@each_launcher
 def test_a_cached_kernel_as_a_new_threads_first_work(block, device):
     args = workload.make_args(device)
 

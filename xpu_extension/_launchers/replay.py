@@ -26,11 +26,9 @@ import torch
 from .._planning import Input
 from .._private import triton_api
 from .._private.torch_api import allocator_for
+from .._refusal import OUT_OF_RANGE, OVERLAP
 from ..ops.plan import Number, Plan, Tensor
 from .variant import Argument, Variant, split
-
-OUT_OF_RANGE = "scalar out of range"
-OVERLAP = "output overlaps an input"
 
 Replay = Callable[..., Any]
 """Takes the op's arguments in schema order. Returns its results, or a str: the reason that a guard failed."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..ops.plan import Kind, Launch, Number, ScalarArgument, Tensor
+from ..ops.plan import Kind, Launch, Number, Numbers, ScalarArgument, Tensor
 
 Argument = Tensor | ScalarArgument | Number
 _RUN_TIME = frozenset([Tensor, ScalarArgument, Number])
@@ -30,10 +30,14 @@ def split(launch: Launch) -> tuple[Variant, list[Argument]]:
 def _strip(items: tuple[Any, ...], arguments: list[Argument]) -> tuple[Any, ...]:
     parameters = []
     for item in items:
-        if type(item) in _RUN_TIME:
+        kind = type(item)
+        if kind in _RUN_TIME:
             arguments.append(item)
             item = item.kind
-        elif type(item) is tuple:
+        elif kind is Numbers:
+            arguments += item.numbers
+            item = item.kinds
+        elif kind is tuple:
             item = _strip(item, arguments)
         parameters.append(item)
     return tuple(parameters)

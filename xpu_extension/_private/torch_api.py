@@ -17,6 +17,7 @@ __all__ = ["decorate_with_context"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 THREAD_STATE_KEY = "xpu_extension.blocks"
+_MAIN_THREAD = threading.main_thread().ident
 
 without_torch_function = torch._C.DisableTorchFunction
 has_names: Callable[[torch.Tensor], bool] | None = getattr(torch.Tensor, "has_names", None)
@@ -34,7 +35,7 @@ def write_thread_state(value: list[Any]) -> None:
     if not value and _unstash:
         _unstash(THREAD_STATE_KEY)
         return
-    if not _unstash and threading.current_thread() is not threading.main_thread():
+    if not _unstash and threading.get_ident() != _MAIN_THREAD:
         _let_threads_finish()
     references = sys.getrefcount(value)
     torch._C._stash_obj_in_tls(THREAD_STATE_KEY, value)
@@ -70,6 +71,11 @@ def is_only_thread() -> bool:
 
 def destroy_library(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def native_library(library: torch.library.Library) -> Any:
+    """The C++ `torch::Library` behind it."""
+    return library.m
 
 
 def overload_of(name: str) -> Any:

@@ -34,6 +34,11 @@ def driven_device_type() -> str:
         return driver.active.get_active_torch_device().type
 
 
+def driven_target() -> str:
+    """The name of Triton's back end, such as "cuda" or "hip"."""
+    return driver.active.get_current_target().backend
+
+
 @functools.cache
 def device_limits(index: int) -> tuple[int, int, int]:
     """Multiprocessors, warp size and bytes of on-chip memory of the current device, whose index is given."""

@@ -1,13 +1,18 @@
-"""Host time of a cached call, on tensors so small that the device is never the limit."""
+"""Host time, on tensors so small that the device is never the limit."""
 
+import contextlib
+import dataclasses
 import statistics
 
 import pytest
+import torch
 
 from tests.benchmark.cases import Case, add, add_case, fp32, layer_norm_backward_case, layer_norm_case, sum_case
 from tests.benchmark.checks import check_ours, is_small, overrides
 from tests.benchmark.results import HOST_GROUP
 from tests.benchmark.timing import host_time
+from tests.launchers import shared_launcher, unregister, using
+from xpu_extension import is_enabled, use_open_triton
 
 VECTOR = fp32(4096)
 ROWS = fp32(8, 1024)
@@ -17,8 +22,13 @@ def vector_and_scalar(device, small=False):
     return VECTOR.make(device, small), 2.5
 
 
-HOST_CASES = [
-    add_case(HOST_GROUP, VECTOR, VECTOR),
+def complex_vectors(device, small=False):
+    return tuple(VECTOR.make(device, small).to(torch.complex64) for _ in range(2))
+
+
+ADD = add_case(HOST_GROUP, VECTOR, VECTOR)
+SERVED = [
+    ADD,
     Case(f"add {VECTOR} + scalar", HOST_GROUP, vector_and_scalar, add, ("add.Tensor",), 2 * VECTOR.nbytes),
     layer_norm_case(HOST_GROUP, ROWS),
     layer_norm_backward_case(HOST_GROUP, ROWS),
@@ -26,17 +36,96 @@ HOST_CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", HOST_CASES, ids=lambda case: case.name)
-def test_host_time(case, results, device):
-    small = is_small(device)
-    rounds, calls = (1, 1) if small else (9, 500)
+def each(cases, suffix=""):
+    renamed = [dataclasses.replace(case, name=case.name + suffix) for case in cases]
+    return pytest.mark.parametrize("case", renamed, ids=lambda case: case.name)
+
+
+def compare(case, results, device, block):
+    rounds, calls = (1, 1) if is_small(device) else (15, 500)
     with results.record(case, "native") as native, results.record(case, "ours") as ours:
-        check_ours(case, device)
-        args = case.make(device, small)
+        args = case.make(device, is_small(device))
         native_times, our_times = [], []
         for _ in range(rounds):  # interleaved, so that a drift in the host's speed affects both alike
+            unregister()
             native_times.append(host_time(case.run, args, calls))
-            with overrides(device):
+            with block() as report:
                 our_times.append(host_time(case.run, args, calls))
         native["host_us"] = statistics.median(native_times)
         ours["host_us"] = statistics.median(our_times)
+    return report
+
+
+@each(SERVED)
+def test_cached_call(case, results, device):
+    check_ours(case, device)
+    compare(case, results, device, lambda: overrides(device))
+
+
+@each(SERVED, ", Python launcher")
+def test_cached_call_on_the_python_launcher(case, results, device):
+    with using(shared_launcher("python", device.type)):
+        check_ours(case, device)
+        compare(case, results, device, lambda: overrides(device))
+
+
+@each([Case("add complex64 4096", HOST_GROUP, complex_vectors, add, (), 0)], ", declined")
+def test_declined_call(case, results, device):
+    report = compare(case, results, device, lambda: overrides(device))
+    assert report.fallbacks and not report.hits
+
+
+@each([ADD], ", installed but off")
+def test_override_that_is_off(case, results, device):
+    @contextlib.contextmanager
+    def off():
+        with overrides(device) as report, use_open_triton(False):
+            yield report
+
+    report = compare(case, results, device, off)
+    assert not (report.fallbacks or report.hits)
+
+
+MANY_ROWS = fp32(600, 1024)
+GROWING = [
+    add_case(HOST_GROUP, MANY_ROWS, fp32(1024)),
+    layer_norm_case(HOST_GROUP, MANY_ROWS),
+    layer_norm_backward_case(HOST_GROUP, MANY_ROWS),
+    sum_case(HOST_GROUP, MANY_ROWS, [0]),
+]
+
+
+@each([dataclasses.replace(case, name=case.name.replace("600x", "Nx")) for case in GROWING], ", first call for each N")
+def test_new_shape(case, results, device):
+    """The median leaves out the few calls that compile."""
+    args = case.make(device, is_small(device))
+    calls = [
+        [arg[:rows] if isinstance(arg, torch.Tensor) and arg.dim() == 2 else arg for arg in args]
+        for rows in range(2, 4 if is_small(device) else 600)
+    ]
+    for column, block in (("native", contextlib.nullcontext()), ("ours", overrides(device))):
+        with results.record(case, column) as entry, block as report:
+            entry["host_us"] = statistics.median(host_time(case.run, call, calls=1) for call in calls)
+    assert all(report.hits[overload] == len(calls) for overload in case.overloads)
+
+
+@pytest.mark.parametrize(
+    ("case", "nested"),
+    [
+        (dataclasses.replace(ADD, name="enter and leave a block"), False),
+        (dataclasses.replace(ADD, name="enter and leave a nested block"), True),
+    ],
+    ids=["outermost", "nested"],
+)
+def test_entering_and_leaving(case, nested, results, device):
+    options = {"device": "cpu"} if is_small(device) else {}
+
+    def cycle():
+        with use_open_triton(**options):
+            pass
+        if not nested:
+            unregister()  # in case a library's thread has kept the overrides installed
+
+    with results.record(case, "ours") as entry, overrides(device) if nested else contextlib.nullcontext():
+        entry["host_us"] = statistics.median(host_time(cycle, (), calls=100) for _ in range(9))
+        assert is_enabled() == nested

@@ -18,6 +18,8 @@ from tests.verify.compare import (
 from tests.verify.inputs import Input
 from xpu_extension import use_open_triton
 
+pytestmark = pytest.mark.usefixtures("each_launcher")
+
 
 @each(
     [

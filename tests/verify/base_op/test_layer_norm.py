@@ -10,6 +10,8 @@ from tests.verify.compare import Case, check, check_declined, check_rejected, ch
 from tests.verify.inputs import Input
 from xpu_extension import use_open_triton
 
+pytestmark = pytest.mark.usefixtures("each_launcher")
+
 
 def call(name, x, normalized_shape, weight=None, bias=None, **marks):
     return Case(name, (FORWARD,), torch.native_layer_norm, (x, normalized_shape, weight, bias, 1e-5), **marks)

@@ -1,10 +1,13 @@
 """What the case table cannot say about sum: errors and declines."""
 
+import pytest
 import torch
 
 from tests.verify.cases.sum import matrix, total
 from tests.verify.compare import check, check_declined, check_rejected, each
 from tests.verify.inputs import Input
+
+pytestmark = pytest.mark.usefixtures("each_launcher")
 
 
 @each(

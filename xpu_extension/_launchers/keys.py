@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ._planning import Role, Signature
-from ._private.torch_api import view_flags_reader
-from .ops.plan import VECTOR_BYTES
+from .._planning import Role, Signature
+from .._private.torch_api import view_flags_reader
+from ..ops.plan import VECTOR_BYTES
 
 _NOT_TENSORS = frozenset([type(None), bool, int, float, complex])
 

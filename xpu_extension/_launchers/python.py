@@ -1,29 +1,56 @@
-"""The Python kernel registered for an op: find the call's plan, then replay it or fall back."""
+"""The Python launcher: the kernel registered for an op finds the call's plan, then replays it or falls back."""
 
 from __future__ import annotations
 
+import contextlib
 import operator
+import warnings
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ._backend import Backend, describe_device
-from ._blocks import Block, current
-from ._keys import key_readers
-from ._launchers.replay import Replay, build_replay
-from ._native import NativeKernel, state
-from ._planning import Signature
-from ._private.torch_api import hide_from_dynamo, without_torch_function
-from ._problems import StrictError
-from ._refusal import Refusal, refusal_for
-from .ops.registry import Op
-
-MAX_PLANS = 4096
-"""For each op. A full cache starts afresh, since planning again is cheap and compiled kernels are kept."""
+from .._backend import Backend
+from .._blocks import Block, current
+from .._planning import MAX_PLANS, Signature
+from .._private.torch_api import hide_from_dynamo, without_torch_function
+from .._problems import StrictError
+from .._refusal import Refusal, refusal_for
+from .._report import Totals
+from ..ops import OPS
+from ..ops.registry import Op
+from .keys import key_readers
+from .native import NativeKernel, state
+from .replay import Replay, build_replay
 
 _default_dtype = torch.get_default_dtype
 _apply = getattr(operator, "call", lambda function, value: function(value))
+
+
+class PythonLauncher:
+    name = "python"
+
+    def __init__(self, backend: Backend) -> None:
+        self.overrides = [Override(op, backend) for op in OPS.values()]
+        self._installed_before = False
+
+    def install(self, library: torch.library.Library) -> None:
+        # The dispatcher warns of the first override only. Changing the filters each time would repeat other warnings.
+        with contextlib.ExitStack() as stack:
+            if not self._installed_before:
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Warning only once for all operators", UserWarning)
+            for override in self.overrides:
+                override.install(library)
+        self._installed_before = True
+
+    def attach(self, block: Block) -> Totals:
+        block.counts = defaultdict(int)
+        return block.counts.copy
+
+    def set_default(self, block: Block) -> None:
+        """The overrides read it from `current`."""
 
 
 class _Served(NamedTuple):
@@ -43,6 +70,9 @@ class Override:
     def install(self, library: torch.library.Library) -> None:
         self._native = NativeKernel(self.signature, self.backend.dispatch_key)
         library.impl(self.name, self._call, self.backend.dispatch_key, allow_override=True)
+
+    def plan_count(self) -> int:
+        return len(self._plans)
 
     def forget_plans(self) -> None:
         self._plans.clear()
@@ -67,8 +97,8 @@ class Override:
         outcome: _Served | Refusal
         try:
             with without_torch_function():
-                place = self.signature.place(values, self.backend.type)
-                plan, inputs = self.signature.plan(values, describe_device(place), place), self.signature.inputs(values)
+                plan, place = self.signature.plan_call(values, self.backend.type)
+                inputs = self.signature.inputs(values)
                 sizes = [value.numel() for *_, value in inputs if isinstance(value, torch.Tensor)]
                 elements = max(sizes + [buffer.numel for buffer in plan.buffers])
                 outcome = _Served(build_replay(plan, place, inputs, self.signature.defaults), elements)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ._planning import Role, Signature
-from ._private.torch_api import key_set_of, without_torch_function
+from .._planning import Role, Signature
+from .._private.torch_api import key_set_of, without_torch_function
 
 
 class _ThreadState(threading.local):

@@ -1,0 +1,177 @@
+"""Building the C++ launcher, and how that can go wrong. A script that copies it stands in for the compiler."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.launchers import built_launcher
+from tests.verify.fresh_process import ROOT, run_in_fresh_process
+from xpu_extension import StrictError, _problems
+from xpu_extension._backend import Backend
+from xpu_extension._launchers import choice, cpp_build
+
+BUILD = [sys.executable, "-m", "xpu_extension", "build"]
+PATIENCE_SECONDS = 200
+
+
+class Compiler:
+    """Writes half of its output, waits until `finish` is called, and then writes the rest."""
+
+    def __init__(self, folder):
+        self.log, self._go, self.path = folder / "log", folder / "go", folder / "compiler"
+        self.path.write_text(
+            "#!/bin/sh\n"
+            "for out; do :; done\n"
+            f'head -c 9999 "$BUILT" > "$out"; echo started >> "{self.log}"\n'
+            f'for _ in $(seq {10 * PATIENCE_SECONDS}); do [ -e "{self._go}" ] && break; sleep 0.1; done\n'
+            'cat "$BUILT" > "$out"\n'
+        )
+        self.path.chmod(0o755)
+
+    def runs(self):
+        return len(self.log.read_text().splitlines()) if self.log.exists() else 0
+
+    def wait_for_start(self):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not self.runs():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def finish(self):
+        self._go.touch()
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("BUILT", built_launcher().__file__)
+    compiler = Compiler(tmp_path)
+    monkeypatch.setenv("CXX", str(compiler.path))
+    monkeypatch.setenv("XPU_EXTENSION_CACHE_DIR", str(tmp_path / "cache"))
+    yield compiler
+    compiler.finish()
+
+
+def start_build(**options):
+    return subprocess.Popen(BUILD, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def test_concurrent_first_uses_build_once_with_one_line(compiler):
+    builds = [start_build() for _ in range(3)]
+    compiler.wait_for_start()
+    compiler.finish()
+    outputs = [build.communicate(timeout=PATIENCE_SECONDS) for build in builds]
+    assert [build.returncode for build in builds] == [0] * 3
+    assert {out.strip() for out, _ in outputs} == {str(cpp_build.library_path())}
+    (line,) = "".join(errors for _, errors in outputs).splitlines()
+    assert "building the C++ launcher" in line
+    assert compiler.runs() == 1
+
+
+def test_a_killed_build_leaves_nothing_in_the_way(compiler):
+    build = start_build(start_new_session=True)
+    compiler.wait_for_start()
+    os.killpg(build.pid, signal.SIGKILL)
+    build.communicate()
+    assert not cpp_build.library_path().exists()
+    compiler.finish()
+    assert cpp_build.load_launcher().MAX_OUTCOMES
+    assert compiler.runs() == 2
+
+
+def test_a_damaged_library_is_built_again(compiler):
+    cpp_build.cache_folder().mkdir()
+    cpp_build.library_path().write_text("not a library")
+    compiler.finish()
+    assert cpp_build.load_launcher().MAX_OUTCOMES
+
+
+def test_other_threads_run_during_a_build(compiler, block, x):
+    builder = threading.Thread(target=cpp_build.load_launcher)
+    builder.start()
+    compiler.wait_for_start()
+    with block() as report:
+        x + x
+    assert report.hits["add"] == 1 and builder.is_alive()
+    compiler.finish()
+    builder.join()
+
+
+def test_a_cached_library_needs_no_compiler(monkeypatch):
+    built_launcher()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert cpp_build.load_launcher().MAX_OUTCOMES
+
+
+def test_the_cache_is_keyed_on_source_torch_and_python(tmp_path):
+    paths = {cpp_build.library_path()}
+    (tmp_path / "launcher.cpp").write_text("// changed")
+    for patch in (
+        mock.patch.object(cpp_build, "SOURCES", tmp_path),
+        mock.patch.object(torch, "__version__", type(torch.__version__)("2.99.0")),
+        mock.patch("sysconfig.get_config_var", return_value=".cpython-399.so"),
+    ):
+        with patch:
+            paths.add(cpp_build.library_path())
+    assert len(paths) == 4
+
+
+@pytest.mark.parametrize(
+    ("target", "variables", "cause"),
+    [
+        ("cuda", {"CXX": "no-such-compiler"}, "no-such-compiler.* was not found"),
+        ("cuda", {"CXX": "false"}, "compiler failed"),
+        ("cuda", {"XPU_EXTENSION_CACHE_DIR": os.devnull}, "cannot be written"),
+        ("hip", {}, "NVIDIA GPUs only.*hip"),
+    ],
+)
+def test_without_it_the_python_launcher_serves_after_one_warning(target, variables, cause, tmp_path, monkeypatch):
+    monkeypatch.delenv(choice.VARIABLE, raising=False)
+    for name, value in {"XPU_EXTENSION_CACHE_DIR": str(tmp_path), **variables}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("xpu_extension._private.triton_api.driven_target", lambda: target)
+    monkeypatch.setattr("xpu_extension._launchers.cuda_driver.CudaDriver", mock.Mock())
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(_problems, "_warned", {})
+    gpu = Backend("cuda", "CUDA", interpreted=False)
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        assert [choice.choose_launcher(gpu).name for _ in range(2)] == ["python"] * 2
+    assert len(caught) == 1
+    monkeypatch.setenv(choice.VARIABLE, "cpp")
+    with pytest.raises(StrictError, match=cause):
+        choice.choose_launcher(gpu, strict=True)
+
+
+def test_the_variable_forces_the_choice(monkeypatch):
+    gpu = Backend("cuda", "CUDA", interpreted=False)
+    monkeypatch.setattr(choice, "_cpp_launcher", lambda backend: mock.sentinel.cpp)
+    monkeypatch.setenv(choice.VARIABLE, "python")
+    assert choice.choose_launcher(gpu).name == "python"
+    monkeypatch.setenv(choice.VARIABLE, "cpp")
+    assert choice.choose_launcher(gpu) is mock.sentinel.cpp
+    monkeypatch.setenv(choice.VARIABLE, "c++")
+    with pytest.raises(ValueError, match="'python' or 'cpp'"):
+        choice.choose_launcher(gpu)
+
+
+@pytest.mark.gpu
+def test_a_program_without_a_cpp_compiler_is_served(device, tmp_path):
+    def script(device):
+        import pytest
+        import torch
+
+        from xpu_extension import use_open_triton
+
+        x = torch.ones(8, device=device)
+        with pytest.warns(RuntimeWarning, match="not found") as caught, use_open_triton(strict=True) as report:
+            assert (x + x).tolist() == [2.0] * 8
+        assert len(caught) == report.hits["add"] == 1
+
+    environment = {"CXX": "no-such-compiler", "XPU_EXTENSION_CACHE_DIR": tmp_path, choice.VARIABLE: None}
+    assert run_in_fresh_process(script, device.type, **environment) == ""

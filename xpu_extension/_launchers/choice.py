@@ -1,0 +1,82 @@
+"""Which launcher serves a backend."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from .._backend import Backend
+from .._blocks import Block
+from .._problems import StrictError, describe, warn_once
+from .._report import Totals
+
+VARIABLE = "XPU_EXTENSION_LAUNCHER"
+
+_lock = threading.Lock()
+
+
+class Launcher(Protocol):
+    name: str
+
+    @property
+    def overrides(self) -> Sequence[Any]:
+        """These outlive a registration, and so do the plans that they hold."""
+
+    def install(self, library: torch.library.Library) -> None: ...
+
+    def attach(self, block: Block) -> Totals:
+        """Prepare to serve the block. Returns what reads its counts."""
+
+    def set_default(self, block: Block) -> None: ...
+
+
+def choose_launcher(backend: Backend, strict: bool = False) -> Launcher:
+    """The first call for a GPU may build the C++ launcher. Only the threads that ask for it wait."""
+    forced = os.environ.get(VARIABLE) or None
+    if forced not in (None, "python", "cpp"):
+        raise ValueError(f"{VARIABLE} must be 'python' or 'cpp', not {forced!r}")
+    if forced != "python" and not backend.interpreted:
+        with _lock:
+            launcher = _cpp_launcher(backend)
+        if not isinstance(launcher, str):
+            return launcher
+        if forced and strict:
+            raise StrictError(f"xpu_extension: {VARIABLE}=cpp, but the C++ launcher is unavailable: {launcher}")
+        warn_once(
+            f"the C++ launcher is unavailable: {launcher}. The Python launcher runs the same kernels, but takes "
+            f"longer to start each one. Set {VARIABLE}=python to choose it without this warning."
+        )
+    return _python_launcher(backend)
+
+
+@functools.cache
+def _python_launcher(backend: Backend) -> Launcher:
+    from .python import PythonLauncher
+
+    return PythonLauncher(backend)
+
+
+@functools.cache
+def _cpp_launcher(backend: Backend) -> Launcher | str:
+    """The launcher, or why there is none."""
+    from .._private.triton_api import driven_target
+    from .cpp import CppLauncher
+    from .cpp_build import BuildError, load_launcher
+    from .cuda_driver import CudaDriver
+
+    try:
+        # Other vendors' chips also call themselves "cuda" in PyTorch.
+        if (target := driven_target()) != "cuda" or not torch.version.cuda:
+            return f"it launches on NVIDIA GPUs only, and Triton's back end is {target!r}"
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            return "it does not support free-threaded Python"
+        driver = CudaDriver()
+        return CppLauncher(backend, load_launcher(), driver)
+    except Exception as error:
+        return str(error) if isinstance(error, BuildError) else describe(error)

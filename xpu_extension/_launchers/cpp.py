@@ -1,0 +1,116 @@
+"""The Python side of the C++ launcher: it plans the calls that the launcher has not seen, and reads its counts."""
+
+from __future__ import annotations
+
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._backend import Backend
+from .._blocks import Block
+from .._planning import MAX_PLANS, Signature
+from .._private.torch_api import THREAD_STATE_KEY, hide_from_dynamo, native_library, without_torch_function
+from .._problems import StrictError
+from .._refusal import OUT_OF_RANGE, OVERLAP, refusal_for
+from .._report import Outcome, Totals
+from ..ops import OPS
+from ..ops.plan import Number, Plan, Tensor
+from .cuda_driver import CudaDriver
+from .variant import split
+
+# `Source` in csrc/plan.h.
+_NUMBER, _POINTER = 0, 1
+_SCALAR = {"i64": 2, "fp32": 3, "fp64": 4}
+_FLOAT_FORMATS = {"fp32": struct.Struct("<f4x"), "fp64": struct.Struct("<d")}
+
+
+class CppLauncher:
+    name = "cpp"
+
+    def __init__(self, backend: Backend, module: ModuleType, driver: CudaDriver) -> None:
+        self._backend, self._module, self._driver = backend, module, driver
+        self._outcomes: dict[Outcome, int] = {}
+        self._lock = threading.Lock()
+        self._hits = functools.lru_cache(maxsize=64)(lambda overloads: list(map(self._number, overloads)))
+        module.connect(THREAD_STATE_KEY, vars(Block)["closed"], vars(Block)["cpp_state"], StrictError)
+        self.overrides = [self._override(Signature(op)) for op in OPS.values()]
+
+    def install(self, library: torch.library.Library) -> None:
+        for override in self.overrides:
+            override.install(native_library(library))
+
+    def attach(self, block: Block) -> Totals:
+        block.cpp_state = self._module.new_block(self._hits(block.overloads), block.strict)
+        return functools.partial(self._totals, block.cpp_state)
+
+    def set_default(self, block: Block) -> None:
+        self._module.set_default(block.cpp_state)
+
+    def _totals(self, state: object) -> dict[Outcome, int]:
+        outcomes = list(self._outcomes)
+        counts = self._module.counts(state, len(outcomes))
+        return {outcome: count for outcome, count in zip(outcomes, counts, strict=True) if count}
+
+    def _number(self, outcome: Outcome) -> int:
+        with self._lock:
+            if outcome not in self._outcomes and len(self._outcomes) == self._module.MAX_OUTCOMES:
+                raise RuntimeError("xpu_extension: too many distinct fallback reasons")
+            return self._outcomes.setdefault(outcome, len(self._outcomes))
+
+    def _override(self, signature: Signature) -> Any:
+        name = signature.op.overload
+        outcomes = [self._number(outcome) for outcome in (name, (name, OUT_OF_RANGE), (name, OVERLAP))]
+        packet, _, overload = name.partition(".")
+        planner = functools.partial(self._plan, signature, outcomes[0])
+        device_type, addresses = self._backend.type, self._driver.addresses
+        return self._module.Override(
+            f"aten::{packet}", overload, device_type, addresses, signature.roles, outcomes, MAX_PLANS, planner
+        )
+
+    @hide_from_dynamo
+    def _plan(self, signature: Signature, hit: int, values: Sequence[Any]) -> tuple[int, Any, str | None]:
+        """The outcome's number, the packed plan if there is one, and what strict mode raises."""
+        try:
+            with without_torch_function():
+                plan, place = signature.plan_call(values, self._backend.type)
+            return hit, pack(plan, -1 if place.index is None else place.index, self._driver), None
+        except Exception as error:
+            refusal = refusal_for(signature.op.overload, error)
+            return self._number((signature.op.overload, refusal.reason)), None, refusal.strict_error
+
+
+def pack(plan: Plan, index: int, driver: CudaDriver) -> tuple[Any, ...]:
+    """The plan in the form that `Plan` in csrc/plan.h reads."""
+    results = [result.slot if result else -1 for result in plan.results]
+    buffers = [
+        (
+            buffer.shape,
+            buffer.strides,
+            buffer.dtype,
+            0 if buffer.slot in results else buffer.span * buffer.dtype.itemsize,
+        )
+        for buffer in plan.buffers
+    ]
+    launches = []
+    for launch in plan.launches:
+        variant, arguments = split(launch)
+        words: list[Any] = []
+        for argument in arguments:
+            if type(argument) is Number:
+                layout = _FLOAT_FORMATS.get(argument.kind.type)
+                words += (
+                    _NUMBER,
+                    0,
+                    int.from_bytes(layout.pack(argument.value), "little", signed=True) if layout else argument.value,
+                )
+            elif type(argument) is Tensor:
+                words += _POINTER, argument.slot, argument.byte_offset
+            else:
+                words += _SCALAR[argument.kind.type], argument.slot, 0  # type: ignore[union-attr]
+        launches.append((*driver.function(variant, index), launch.grid, words))
+    return index, driver.context(index), buffers, launches, results, plan.written, plan.ranges, plan.apart

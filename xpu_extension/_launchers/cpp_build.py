@@ -1,0 +1,118 @@
+"""Building the C++ launcher against the installed PyTorch, and caching it on disk."""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+NAME = "xpu_extension_launcher"
+SOURCES = Path(__file__).parent.parent / "csrc"
+
+
+class BuildError(Exception):
+    """The message is the cause."""
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("XPU_EXTENSION_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "xpu_extension"
+
+
+def library_path() -> Path:
+    """Named after everything that the build depends on, so a cached file is never stale."""
+    digest = hashlib.sha256(repr((torch.__version__, torch.version.git_version, _flags())).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    return cache_folder() / f"launcher-{digest.hexdigest()[:16]}{sysconfig.get_config_var('EXT_SUFFIX')}"
+
+
+def load_launcher() -> ModuleType:
+    """A cached library needs neither a compiler nor a writable folder."""
+    path = library_path()
+    with contextlib.suppress(ImportError):
+        return _import(path)
+    try:
+        with _locked(path):
+            with contextlib.suppress(ImportError):
+                return _import(path)  # another process built it meanwhile
+            _build(path)
+        return _import(path)
+    except OSError as error:
+        raise BuildError(f"its cache folder cannot be written ({error}); set XPU_EXTENSION_CACHE_DIR") from None
+    except ImportError as error:
+        raise BuildError(f"it does not load with this PyTorch ({error})") from None
+
+
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(NAME, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The system drops this lock with its holder, so a killed build blocks nobody."""
+    import fcntl
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("a") as file:
+        # Where a file system has no locks, each process builds for itself.
+        with contextlib.suppress(OSError):
+            fcntl.lockf(file, fcntl.LOCK_EX)
+        yield
+
+
+def _flags() -> list[str]:
+    standard = "c++20" if torch.__version__ >= "2.12" else "c++17"
+    abi = int(torch.compiled_with_cxx11_abi())
+    return [
+        "-O2",
+        "-DNDEBUG",
+        f"-std={standard}",
+        "-shared",
+        "-fPIC",
+        "-fvisibility=hidden",
+        f"-D_GLIBCXX_USE_CXX11_ABI={abi}",
+    ]
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise BuildError(f"the C++ compiler {chosen[0]!r} (CXX) was not found" if chosen else "no C++ compiler was found")
+
+
+def _build(path: Path) -> None:
+    root = Path(torch.__file__).parent
+    includes = [f"-isystem{folder}" for folder in (root / "include", sysconfig.get_path("include", "posix_prefix"))]
+    libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    command = [*_compiler(), *_flags(), *includes, str(SOURCES / "launcher.cpp"), *libraries]
+    with tempfile.TemporaryDirectory(prefix="building-", dir=path.parent) as folder:
+        print(f"xpu_extension: building the C++ launcher, once, in {path.parent}", file=sys.stderr, flush=True)
+        draft = Path(folder) / path.name
+        done = subprocess.run(
+            [*command, "-o", draft], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode or not draft.exists():
+            errors = [line for line in done.stderr.splitlines() if "error" in line] or done.stderr.splitlines()
+            raise BuildError(f"the C++ compiler failed with status {done.returncode}: {' '.join(errors[:3])}")
+        # Only a whole file ever has the final name.
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)

@@ -1,0 +1,178 @@
+// The boxed kernel registered for each op: find the call's plan, then replay it or fall back.
+// It knows nothing of any op, and enters Python only to plan a new kind of call. This mirrors _override.py.
+#include <optional>
+#include <unordered_map>
+
+#include "blocks.h"
+#include "plan.h"
+
+namespace xpu_extension {
+namespace {
+
+// Never destroyed, since threads may still run ops while the process exits.
+Blocks& blocks = *new Blocks;
+PyObject* strict_error_type = nullptr;
+
+// The ops that a native kernel calls during a fallback stay native, and are not counted.
+thread_local bool falling_back = false;
+
+struct Decision {
+  size_t outcome;
+  std::optional<Plan> plan;
+  std::optional<std::string> strict_error;
+};
+
+struct Override {
+  c10::OperatorHandle op;
+  c10::DeviceType device_type;
+  Driver driver;
+  std::vector<Role> roles;
+  size_t hit, out_of_range, overlap, max_plans;
+  py::object planner;
+
+  // Held for a lookup or an insertion only, and never while waiting for the GIL.
+  std::mutex mutex;
+  std::unordered_map<Key, std::shared_ptr<const Decision>, KeyHash> decisions;
+
+  std::shared_ptr<const Decision> decide(const Key& key, const c10::IValue* arguments) {
+    {
+      std::lock_guard<std::mutex> lock(mutex);
+      if (auto found = decisions.find(key); found != decisions.end()) return found->second;
+    }
+    auto decision = ask_planner(arguments);
+    std::lock_guard<std::mutex> lock(mutex);
+    if (decisions.size() >= max_plans) decisions.clear();
+    decisions.emplace(key, decision);
+    return decision;
+  }
+
+  std::shared_ptr<const Decision> ask_planner(const c10::IValue* arguments) {
+    py::gil_scoped_acquire gil;
+    py::list values;
+    for (size_t i = 0; i < roles.size(); i++) values.append(to_python(arguments[i], op.schema().arguments()[i]));
+    auto [outcome, plan, strict_error] =
+        planner(values).cast<std::tuple<size_t, py::object, std::optional<std::string>>>();
+    auto decision = std::make_shared<Decision>(Decision{outcome, std::nullopt, std::move(strict_error)});
+    if (!plan.is_none()) decision->plan.emplace(device_type, plan);
+    return decision;
+  }
+};
+
+struct Kernel final : c10::OperatorKernel {
+  Override& self;
+  c10::KernelFunction native;
+
+  Kernel(Override& self, c10::KernelFunction native) : self(self), native(std::move(native)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    SharedBlock block = falling_back || !Py_IsInitialized() ? nullptr : blocks.current();
+    if (!block || !block->serves[self.hit]) return native.callBoxed(op, keys, stack);
+
+    const size_t count = self.roles.size();
+    const c10::IValue* arguments = stack->data() + stack->size() - count;
+    Call call(self.roles, arguments);
+    auto decision = self.decide(call.key, arguments);
+    size_t outcome = decision->outcome;
+    if (const auto& plan = decision->plan) {
+      outcome = !plan->in_range(call) ? self.out_of_range : !plan->is_apart(call) ? self.overlap : outcome;
+      if (outcome == self.hit) {
+        Plan::Results results = plan->replay(self.driver, call);
+        torch::jit::drop(*stack, count);
+        for (at::Tensor& result : results) stack->emplace_back(std::move(result));
+        return block->count(outcome);
+      }
+    }
+    block->count(outcome);
+    if (block->strict && decision->strict_error)
+      raise_strict(op, keys, c10::ArrayRef(arguments, count), *decision->strict_error);
+    FallingBack scope;
+    native.callBoxed(op, keys, stack);
+  }
+
+  struct FallingBack {
+    FallingBack() { falling_back = true; }
+    ~FallingBack() { falling_back = false; }
+  };
+
+  // An invalid call gets PyTorch's own error. Copies keep a valid one from changing its inputs.
+  [[noreturn]] void raise_strict(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                 c10::ArrayRef<c10::IValue> arguments, const std::string& message) {
+    FallingBack scope;
+    torch::jit::Stack copies = arguments.vec();
+    for (c10::IValue& value : copies) {
+      if (value.isTensor() && value.toTensor().defined() &&
+          !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+        value = value.toTensor().clone();
+      }
+    }
+    native.callBoxed(op, keys, &copies);
+    py::gil_scoped_acquire gil;
+    PyErr_SetString(strict_error_type, message.c_str());
+    throw py::error_already_set();
+  }
+};
+
+void install(Override& self, torch::Library& library) {
+  // The dispatcher warns that a kernel is being overridden, which is the point.
+  struct Silence : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  auto key = self.device_type == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  auto kernel = std::make_unique<Kernel>(self, installed_kernel(self.op, key));
+  const c10::OperatorName& name = self.op.operator_name();
+  std::string qualified = name.overload_name.empty() ? name.name : name.name + "." + name.overload_name;
+  library.impl(qualified.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+}
+
+Py_ssize_t offset_of(py::handle slot) { return reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset; }
+
+}  // namespace
+
+PYBIND11_MODULE(xpu_extension_launcher, module) {
+  module.attr("MAX_OUTCOMES") = kMaxOutcomes;
+  module.def("connect", [](std::string thread_state_key, py::handle closed, py::handle state, py::object strict_error) {
+    blocks.thread_state_key = std::move(thread_state_key);
+    blocks.closed_offset = offset_of(closed);
+    blocks.state_offset = offset_of(state);
+    strict_error_type = strict_error.release().ptr();
+  });
+  module.def("new_block", [](const std::vector<size_t>& hits, bool strict) {
+    auto block = std::make_shared<BlockState>();
+    for (size_t hit : hits) block->serves.set(hit);
+    block->strict = strict;
+    return py::capsule(new SharedBlock(block), [](void* held) { delete static_cast<SharedBlock*>(held); });
+  });
+  module.def("counts", [](py::handle state, size_t outcomes) {
+    SharedBlock block = state_in(state.ptr());
+    return std::vector<int64_t>(block->counts.begin(), block->counts.begin() + outcomes);
+  });
+  module.def("set_default", [](py::handle state) { blocks.set_default(state_in(state.ptr())); });
+
+  // Never deleted, because a registration may outlive the Python object.
+  py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override", py::module_local())
+      .def(py::init([](const std::string& name, const std::string& overload, const std::string& device_type,
+                       std::array<uintptr_t, 5> functions, const std::vector<int>& roles,
+                       std::array<size_t, 3> outcomes, size_t max_plans, py::object planner) {
+        Driver driver;
+        static_assert(sizeof driver == sizeof functions);
+        std::memcpy(&driver, functions.data(), sizeof driver);
+        auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+        auto* made = new Override{
+            op, c10::Device(device_type).type(), driver, {}, outcomes[0], outcomes[1], outcomes[2], max_plans, planner};
+        for (int role : roles) made->roles.push_back(static_cast<Role>(role));
+        return made;
+      }))
+      .def("install", &install)
+      .def("plan_count",
+           [](Override& self) {
+             std::lock_guard<std::mutex> lock(self.mutex);
+             return self.decisions.size();
+           })
+      .def("forget_plans", [](Override& self) {
+        std::lock_guard<std::mutex> lock(self.mutex);
+        self.decisions.clear();
+      });
+}
+
+}  // namespace xpu_extension

@@ -1,0 +1,75 @@
+// PyTorch's headers, and what the launcher needs beyond their public part.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/DynamicCast.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <structmember.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/library.h>
+
+// Declared here because their headers would double the build time. A mismatch fails when the library is loaded.
+#pragma GCC visibility push(default)
+struct THPLayout;
+c10::impl::PyInterpreter* getPyInterpreter();
+namespace torch {
+THPDtype* getTHPDtype(at::ScalarType);
+THPLayout* getTHPLayout(at::Layout);
+namespace jit {
+pybind11::object toPyObject(c10::IValue);
+}
+namespace utils {
+PyObject* getTHPMemoryFormat(c10::MemoryFormat);
+}
+}  // namespace torch
+#pragma GCC visibility pop
+
+namespace xpu_extension {
+
+namespace py = pybind11;
+
+// The kernel that an op has now. The public getComputedKernelForDispatchKey keeps a token for every call until the
+// process ends, which adds up when each step of a loop is a block. An explicit instantiation may name a private member.
+c10::KernelFunction installed_kernel(const c10::OperatorHandle& op, c10::DispatchKey key);
+
+template <auto definition>
+struct OperatorAccess {
+  friend c10::KernelFunction installed_kernel(const c10::OperatorHandle& op, c10::DispatchKey key) {
+    return (op.*definition)->op.lookup(c10::DispatchKeySet(key));
+  }
+};
+template struct OperatorAccess<&c10::OperatorHandle::operatorDef_>;
+
+// An argument as a Python kernel would receive it.
+inline py::object to_python(const c10::IValue& value, const c10::Argument& argument) {
+  c10::TypePtr type = argument.real_type();
+  if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  auto borrow = [](void* object) { return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(object)); };
+  if (value.isInt()) {
+    if (type->kind() == c10::TypeKind::ScalarTypeType) return borrow(torch::getTHPDtype(value.toScalarType()));
+    if (type->kind() == c10::TypeKind::LayoutType) return borrow(torch::getTHPLayout(value.toLayout()));
+    if (type->kind() == c10::TypeKind::MemoryFormatType) {
+      return borrow(torch::utils::getTHPMemoryFormat(value.toMemoryFormat()));
+    }
+  }
+  return torch::jit::toPyObject(value);
+}
+
+inline c10::ScalarType scalar_type_of(py::handle dtype) {
+  return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
+}
+
+// The allocator behind `empty`, which would cost a second dispatch.
+inline c10::Allocator* allocator_of(c10::DeviceType type) {
+  return type == c10::kCUDA ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+}
+
+}  // namespace xpu_extension
