@@ -36,7 +36,7 @@ from .rows import (
     row_sum,
     spanning,
     staged,
-    store_parts,
+    store_part,
 )
 
 
@@ -107,7 +107,8 @@ def row_norm_backward(
             else:
                 level, slope = row_sum(g), row_sum([g[i] * n[i] for i in PARTS])
             level, slope = level * per_column, slope * per_column
-            store_parts(d_x, [(g[i] - level - n[i] * slope) * rstd for i in PARTS], row, live, parts, PEEL)
+            for i in tl.static_range(len(parts)):
+                store_part(d_x, (g[i] - level - n[i] * slope) * rstd, row, live, parts, i, PEEL)
 
     if weight_shares is not None:
         store_shares(weight_shares + program * width, d_weight, parts)
@@ -172,19 +173,19 @@ def add_shares(
 
 
 @remembered
-def backward_tile(device: Device, width: int, itemsize: int) -> RowTile:
+def backward_tile(device: Device, width: int, itemsize: int, peeled: int) -> RowTile:
     """A tile narrower than `width` means that rows do not fit in registers."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
-    if width * max(4, itemsize) > 40960:
+    if width > (12288 if itemsize == 2 and peeled == 1 else 32768 // max(4, itemsize)):
         return RowTile(2, 128 * vector, 128).prefetching(device, 2, 128 * vector, 2 * itemsize)
     if columns <= 128:
         tile = RowTile(512 * vector // columns, columns, 256)
     else:
         # No more threads than vectors in a row, or the compiler moves every tile into the layout of the weights.
-        threads = min(256 if width > 4096 else 128, columns // vector)
-        tile = spanning(max(1, 4 * vector * threads // columns), width, threads, vector)
+        threads = min(512 if 6144 < width <= 8192 and peeled == 1 else 256 if width > 4096 else 128, columns // vector)
+        tile = spanning(max(1, 4 * vector * min(128, threads) // columns), width, threads, vector)
     # Each further program adds its share of the column sums to the traffic.
-    resident = 1 if tile.threads == 256 or width * itemsize >= 4096 else 256 // tile.threads
+    resident = max(1, 256 // tile.threads) if width * itemsize < 4096 or peeled > 1 else 1
     return tile.prefetching(device, resident, width, 2 * itemsize)
 
 
@@ -210,13 +211,14 @@ def row_norm_gradients(
     """Fill whichever of the contiguous outputs are given."""
     device, itemsize, compute = plan.device, x.dtype.itemsize, compute_type(x.dtype)
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    tile = backward_tile(device, width, itemsize)
+    peeled = peel_of(width, [x, grad])
+    tile = backward_tile(device, width, itemsize, peeled)
     blocks = cdiv(width, tile.columns * tile.parts)
     if d_x and needs_staging(x, axis, tile.rows):
         x = staged(plan, x, d_x)
     elif d_x and needs_staging(grad, axis, tile.rows):
         grad = staged(plan, grad, d_x)
-    peeled = peel_of(width, [x, grad]) if blocks == 1 else 1
+    peeled = peeled if blocks == 1 else 1
     index = index_type(grad, x, means, rstds, weight or x)
     inputs = as_matrix(grad, axis), as_matrix(x, axis), as_vector(weight), as_vector(means), as_vector(rstds)
 

@@ -29,7 +29,7 @@ from .rows import (
     row_sum,
     spanning,
     staged,
-    store_parts,
+    store_part,
 )
 
 MAX_SEGMENTS = 256
@@ -125,15 +125,13 @@ def row_norm(
         values = load_parts(x, edge, row, live, parts, PEEL, COMPUTE)
         edge = load_edge(x, row + step, rows, parts, PEEL)
         values, mean, rstd = standardise(values, parts, width, per_column, eps, PARTS, x[0].dtype.element_ty == COMPUTE)
-        if weight is not None:
-            if not KEEP:
-                weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
-            values = [values[i] * weights[i] for i in PARTS]
-        if bias is not None:
-            if not KEEP:
-                biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
-            values = [values[i] + biases[i] for i in PARTS]
-        store_parts(y, values, row, live, parts, PEEL)
+        for i in tl.static_range(len(parts)):
+            value = values[i]
+            if weight is not None:
+                value *= weights[i] if KEEP else load_vector(weight, parts[i][0], parts[i][1], COMPUTE)
+            if bias is not None:
+                value += biases[i] if KEEP else load_vector(bias, parts[i][0], parts[i][1], COMPUTE)
+            store_part(y, value, row, live, parts, i, PEEL)
         tl.store(means + row, convert(mean, means.dtype.element_ty), live)
         tl.store(rstds + row, convert(rstd, rstds.dtype.element_ty), live)
 
@@ -240,8 +238,9 @@ def forward_tile(device: Device, width: int, itemsize: int, peeled: int, columna
     if columns <= 128:
         # With more threads than columns, the compiler loads the parameters in the layout of the rows.
         return RowTile(512 * vector // columns, columns, 256)
-    threads = min(512, max(32, power_of_two(cdiv(width, 6 * vector))))
-    tile = spanning(max(1, 4 * vector * threads // columns), width, threads, vector)
+    least, vectors = (32, 4) if itemsize == 2 else (min(128, columns // vector), 2)
+    threads = min(512, max(least, power_of_two(cdiv(width, 6 * vector))))
+    tile = spanning(max(1, vectors * vector * threads // columns), width, threads, vector)
     if peeled > 1 or 12288 < width * itemsize // 2 <= 16384:
         # Unaligned parameters are slow to load, and a program this large is alone on its multiprocessor.
         return tile.prefetching(device, max(1, 256 // threads), width, itemsize)

@@ -23,7 +23,7 @@ from .pointwise import identity, map_elements
 SECTOR_BYTES = 32
 """The least that a load takes from memory."""
 
-BYTES_IN_FLIGHT = 56 * 1024
+BYTES_IN_FLIGHT = 52 * 1024
 """What a multiprocessor should have prefetched. Less leaves latency exposed, and more measured slower."""
 
 
@@ -93,12 +93,17 @@ def load_parts(
 
 
 @jit
-def store_parts(
-    matrix: tl.tuple, values: tl.tuple, row: tl.tensor, live: tl.tensor, parts: tl.tuple, PEEL: tl.constexpr
+def store_part(
+    matrix: tl.tuple,
+    value: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    parts: tl.tuple,
+    PART: tl.constexpr,
+    PEEL: tl.constexpr,
 ) -> None:
-    for i in tl.static_range(len(parts)):
-        value = convert(values[i], matrix[0].dtype.element_ty)
-        tl.store(_pointers(matrix, row, parts, i, PEEL), value, live & parts[i][1])
+    value = convert(value, matrix[0].dtype.element_ty)
+    tl.store(_pointers(matrix, row, parts, PART, PEEL), value, live & parts[PART][1])
 
 
 @jit
@@ -136,7 +141,9 @@ class RowTile(NamedTuple):
         return min(tiles, max(peeled, limit - limit % peeled)) if limit else tiles
 
     def prefetching(self, device: Device, resident: int, width: int, bytes_per_column: int) -> RowTile:
-        wanted = round(BYTES_IN_FLIGHT / (resident * self.rows * width * bytes_per_column))
+        tiles = BYTES_IN_FLIGHT / (self.rows * width * bytes_per_column)
+        resident = min(resident, max(2, round(tiles / 2)))
+        wanted = round(tiles / resident)
         room = (device.shared_bytes - 8192) // (self.rows * self.columns * self.parts * bytes_per_column)
         return self._replace(resident=resident, stages=1 + max(0, min(max(2, wanted), 4, room)))
 
@@ -146,10 +153,10 @@ class RowTile(NamedTuple):
 
 
 def spanning(rows: int, width: int, threads: int, vector: int) -> RowTile:
-    """A tile over `width` in parts of a vector for each thread, or in one part if that wastes no more."""
+    """A tile over `width` in parts of a vector for each thread, or in one part if a few of those are the same."""
     columns = min(power_of_two(width), threads * vector)
     parts = cdiv(width, columns)
-    if parts == power_of_two(parts):
+    if parts in (2, 4):
         columns, parts = columns * parts, 1
     return RowTile(rows, columns, threads, parts)
 

@@ -94,10 +94,14 @@ shared_launcher = functools.cache(new_launcher)
 
 @contextlib.contextmanager
 def using(launcher):
-    """Blocks opened inside run on `launcher`."""
+    """Blocks opened inside for its device run on `launcher`."""
+
+    def choose(backend, strict=False):
+        return launcher if backend is launcher.backend else choice.choose_launcher(backend, strict)
+
     unregister()
     try:
-        with mock.patch.object(_registration, "choose_launcher", lambda backend, strict: launcher):
+        with mock.patch.object(_registration, "choose_launcher", choose):
             yield launcher
     finally:
         unregister()

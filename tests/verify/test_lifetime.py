@@ -79,8 +79,9 @@ def test_a_second_process_compiles_nothing(device, tmp_path):
         subprocess.Popen.__init__ = lambda self, command, *a, **k: (
             started.append(command) or start(self, command, *a, **k)
         )
+        args = workload.make_args(device)
         with use_open_triton(strict=True) as report:
-            workload.run(*workload.make_args(device))
+            workload.run(*args)
         assert report.hits == workload.HITS
         assert any("-o" in command for command in started) == may_compile, started
 

@@ -33,7 +33,7 @@ class CppLauncher:
     name = "cpp"
 
     def __init__(self, backend: Backend, module: ModuleType, driver: CudaDriver) -> None:
-        self._backend, self._module, self._driver = backend, module, driver
+        self.backend, self._module, self._driver = backend, module, driver
         self._outcomes: dict[Outcome, int] = {}
         self._lock = threading.Lock()
         self._hits = functools.lru_cache(maxsize=64)(lambda overloads: list(map(self._number, overloads)))
@@ -67,7 +67,7 @@ class CppLauncher:
         outcomes = [self._number(outcome) for outcome in (name, (name, OUT_OF_RANGE), (name, OVERLAP))]
         packet, _, overload = name.partition(".")
         planner = functools.partial(self._plan, signature, outcomes[0])
-        device_type, addresses = self._backend.type, self._driver.addresses
+        device_type, addresses = self.backend.type, self._driver.addresses
         return self._module.Override(
             f"aten::{packet}", overload, device_type, addresses, signature.roles, outcomes, MAX_PLANS, planner
         )
@@ -77,7 +77,7 @@ class CppLauncher:
         """The outcome's number, the packed plan if there is one, and what strict mode raises."""
         try:
             with without_torch_function():
-                plan, place = signature.plan_call(values, self._backend.type)
+                plan, place = signature.plan_call(values, self.backend.type)
             return hit, pack(plan, -1 if place.index is None else place.index, self._driver), None
         except Exception as error:
             refusal = refusal_for(signature.op.overload, error)

@@ -32,6 +32,7 @@ class PythonLauncher:
     name = "python"
 
     def __init__(self, backend: Backend) -> None:
+        self.backend = backend
         self.overrides = [Override(op, backend) for op in OPS.values()]
         self._installed_before = False
 

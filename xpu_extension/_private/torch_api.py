@@ -16,7 +16,7 @@ __all__ = ["decorate_with_context"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-THREAD_STATE_KEY = "xpu_extension.blocks"
+THREAD_STATE_KEY = "xpu_extension"
 _MAIN_THREAD = threading.main_thread().ident
 
 without_torch_function = torch._C.DisableTorchFunction

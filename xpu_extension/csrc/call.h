@@ -74,6 +74,7 @@ struct Call {
 
   void add_input(const c10::IValue& value) {
     inputs.push_back(&value);
+    if (value.isInt() || value.isDouble()) return key.push_back(value.isInt() ? kInt : kFloat);
     if (!value.isTensor()) return key.push_back(category(value.toScalar().type()));
     const at::Tensor& tensor = value.toTensor();
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return key.push_back(category(tensor.scalar_type()));
@@ -81,10 +82,15 @@ struct Call {
     auto keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
     auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
     int64_t alignment = address == 0 ? 0 : address % 16 == 0 ? 1 : 2;
-    key.append({kTensor, static_cast<int64_t>(keys.raw_repr()), tensor.get_device(), tensor.dim()});
-    key.push_back(static_cast<int64_t>(tensor.scalar_type()) * 4 + alignment);
-    key.append(tensor.sizes().begin(), tensor.sizes().end());
-    key.append(tensor.strides().begin(), tensor.strides().end());
+    const int64_t rank = tensor.dim(), device = tensor.get_device() + 1;
+    key.push_back(kTensor);
+    key.push_back(keys.raw_repr());
+    key.push_back(((rank * 1024 + device) * 256 + static_cast<int64_t>(tensor.scalar_type())) * 4 + alignment);
+    const int64_t *sizes = tensor.sizes().data(), *strides = tensor.strides().data();
+    for (int64_t dim = 0; dim < rank; dim++) {
+      key.push_back(sizes[dim]);
+      key.push_back(strides[dim]);
+    }
   }
 
   void add_constant(const c10::IValue& value) {
