@@ -1,4 +1,4 @@
-"""Binary arithmetic on the pointwise engine."""
+"""Addition, subtraction and multiplication on the pointwise engine."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .dtypes import compute_type, guard_fits, result_type
 from .language import jit, tl
 from .plan import Plan, Scalar, Tensor, require
 from .pointwise import elementwise
-from .registry import register
+from .registry import register_with_in_place
 
 
 @jit
@@ -16,16 +16,39 @@ def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return a + alpha * b
 
 
-@register("add.Tensor", "add")
-def add(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, in_place: bool = False) -> Tensor:
+@jit
+def _subtract(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return a - alpha * b
+
+
+@jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+def _check_alpha(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, negated: bool) -> torch.dtype:
+    """Returns the dtype of the result."""
     plan.device.require_dtypes(a.dtype, b.dtype, alpha.dtype)
     common = result_type(a, b)
     require(alpha.dtype != torch.bool or common == torch.bool)
     require(common.is_floating_point or not alpha.dtype.is_floating_point)
-    guard_fits(plan, alpha, common if plan.device.type == "cpu" or common == torch.bool else compute_type(common))
-    return elementwise(plan, _add, (a, b), common, (alpha,), in_place)
+    held_in = common if plan.device.type == "cpu" or common == torch.bool else compute_type(common)
+    guard_fits(plan, alpha, held_in, negated)
+    return common
 
 
-@register("add_.Tensor", "add", "add_")
-def add_(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar) -> Tensor:
-    return add(plan, a, b, alpha, in_place=True)
+@register_with_in_place("add.Tensor", "add")
+def add(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, in_place: bool = False) -> Tensor:
+    return elementwise(plan, _add, (a, b), _check_alpha(plan, a, b, alpha, negated=False), (alpha,), in_place)
+
+
+@register_with_in_place("sub.Tensor", "sub")
+def sub(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, in_place: bool = False) -> Tensor:
+    require(torch.bool not in (a.dtype, b.dtype))
+    return elementwise(plan, _subtract, (a, b), _check_alpha(plan, a, b, alpha, negated=True), (alpha,), in_place)
+
+
+@register_with_in_place("mul.Tensor", "mul")
+def mul(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, in_place: bool = False) -> Tensor:
+    plan.device.require_dtypes(a.dtype, b.dtype)
+    return elementwise(plan, multiply, (a, b), result_type(a, b), in_place=in_place)

@@ -29,7 +29,7 @@ def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` is not in fp32."""
-    b = b.to(a.dtype)
+    a, b = tl.broadcast(a, b.to(a.dtype))
     return a / b if a.dtype.is_fp64() else tl.div_rn(a, b)
 
 
@@ -57,14 +57,18 @@ def result_type(*operands: Tensor | Scalar) -> torch.dtype:
     return max([dtype for dtype in ranks if dtype is not None], key=_category)
 
 
-def guard_fits(plan: Plan, scalar: Scalar, dtype: torch.dtype) -> None:
-    """Leave the call to PyTorch whenever converting the scalar to `dtype` overflows, which it reports."""
+def guard_fits(plan: Plan, scalar: Scalar, dtype: torch.dtype, negated: bool = False) -> None:
+    """Leave the call to PyTorch whenever converting the scalar, or its negative, to `dtype` overflows."""
     if dtype != torch.bool and dtype != torch.float64:
-        plan.ranges.append(InRange(scalar.slot, *_limits(dtype)))
+        low, high = _limits(scalar.dtype.is_floating_point, dtype)
+        low, high = (-high, -low) if negated else (low, high)
+        plan.ranges.append(InRange(scalar.slot, low, high, finite=not dtype.is_floating_point))
 
 
 @functools.cache
-def _limits(dtype: torch.dtype) -> tuple[float, float]:
+def _limits(from_float: bool, dtype: torch.dtype) -> tuple[float, float]:
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    # An unsigned type takes negative numbers too, and wraps them.
+    if from_float and not dtype.is_floating_point:
+        return info.min, min(info.max, 2**63 - 1024)  # the largest double in int64
+    # An unsigned type takes negative integers too, and wraps them.
     return info.min or -info.max, info.max

@@ -181,11 +181,12 @@ class Launch(NamedTuple):
 
 
 class InRange(NamedTuple):
-    """Guard: the scalar in `slot` lies within the limits, or is not finite."""
+    """Guard: the scalar in `slot` lies within the limits. Infinity and NaN pass unless it must be `finite`."""
 
     slot: int
     low: float
     high: float
+    finite: bool = False
 
 
 class Apart(NamedTuple):

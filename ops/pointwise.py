@@ -16,7 +16,7 @@ from .addressing import cdiv, index_type, merge, offsets, operand, power_of_two
 from .dtypes import can_cast, compute_type, convert, guard_fits
 from .language import jit, tl
 from .overlap import write_in_place
-from .plan import VECTOR_BYTES, Plan, Scalar, Tensor, integer, require
+from .plan import VECTOR_BYTES, Number, Plan, Scalar, Tensor, integer, require
 from .strides import broadcast_shape, broadcast_strides, copy_strides, result_strides
 
 
@@ -25,7 +25,9 @@ def _fetch(
     source: tl.tuple, indices: tl.tuple, mask: tl.tensor, COMMON: tl.constexpr, COMPUTE: tl.constexpr
 ) -> tl.tensor:
     if len(source) > 1:
-        value = convert(tl.load(source[0] + offsets(source, indices), mask), COMMON)
+        pointers = source[0] + offsets(source, indices)
+        # Masked lanes hold 1, so that they divide safely.
+        value = convert(tl.load(pointers) if mask is None else tl.load(pointers, mask, 1), COMMON)
     elif source[0].dtype.is_ptr():
         value = convert(tl.load(source[0]), COMMON)
     elif COMMON.is_floating():
@@ -146,7 +148,7 @@ def _promoted(source: Tensor | Scalar, common: torch.dtype) -> Tensor | Scalar:
 
 
 def map_elements(
-    plan: Plan, function: Any, out: Tensor, sources: Sequence[Tensor | Scalar], common: torch.dtype
+    plan: Plan, function: Any, out: Tensor, sources: Sequence[Tensor | Scalar | Number], common: torch.dtype
 ) -> None:
     """Launch `out[...] = function(*sources)`. The sources broadcast to `out`."""
     shape, compute = out.shape, compute_type(common)
@@ -162,7 +164,10 @@ def map_elements(
     ]
     remaining = iter(walked[1:])
     arguments = tuple(
-        [next(remaining) if source.shape else (_single_value(plan, source, compute),) for source in sources]
+        [
+            next(remaining) if isinstance(source, Tensor) and source.shape else (_single_value(plan, source, compute),)
+            for source in sources
+        ]
     )
     constants = function, common, compute, index_type(*tensors)
 
@@ -178,11 +183,13 @@ def map_elements(
     plan.launch(kernel, programs, walked[0], arguments, *extent, *constants, threads=tile.threads)
 
 
-def _single_value(plan: Plan, source: Tensor | Scalar, compute: torch.dtype) -> Any:
-    if isinstance(source, Tensor):
+def _single_value(plan: Plan, source: Tensor | Scalar | Number, compute: torch.dtype) -> Any:
+    if not isinstance(source, Scalar):
         return source
     if compute.is_floating_point:
         return source.passed_as(compute)
+    if source.dtype.is_floating_point:
+        return source.passed_as(torch.float64)
     guard_fits(plan, source, torch.int64)
     return source.passed_as(torch.int64)
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 
 from .addressing import Dims, cdiv, index_type, locate, merge, operand, peel, power_of_two, walk
-from .dtypes import HALVES, compute_type, convert
+from .dtypes import HALVES, compute_type, convert, divide
 from .language import jit, tl
-from .plan import Device, Plan, Tensor, integer, remembered, require
+from .plan import Device, Plan, Tensor, integer, real, remembered, require
 
 MAX_CHAIN = 32
 """Additions in sequence, beyond which rounding shows in an fp32 or fp64 result."""
@@ -29,6 +29,7 @@ def reduce_sum(
     kept: tl.tensor,
     reduced: tl.tensor,
     splits: tl.tensor,
+    divisor: tl.tensor,
     KEPT: tl.constexpr,
     REDUCED: tl.constexpr,
     PEEL: tl.constexpr,
@@ -57,6 +58,8 @@ def reduce_sum(
     result = tl.sum(total, 1, keep_dims=True)
     if PEEL > 1:
         result += tl.sum(convert(convert(edges, CAST), TOTAL), 1, keep_dims=True)
+    if divisor is not None:
+        result = divide(result, divisor)
     result = convert(result, out[0].dtype.element_ty)
     tl.store(out[0] + (split * kept + locate(row, out[1])), result, row < kept)
 
@@ -104,8 +107,20 @@ def _widened(device: Device, across: int, area: int, rows: int, length: int) -> 
     return across
 
 
-def reduce_dims(plan: Plan, x: Tensor, dims: Sequence[int] | None, keepdim: bool, dtype: torch.dtype) -> Tensor:
-    """Plan an ATen sum of `x.to(dtype)`. No `dims` means all of them."""
+def reduce_dims(
+    plan: Plan,
+    x: Tensor,
+    dims: Sequence[int] | None,
+    keepdim: bool,
+    dtype: torch.dtype,
+    *,
+    mean: bool = False,
+    round_first: bool = True,
+) -> Tensor:
+    """Plan an ATen sum or mean of `x.to(dtype)`. No `dims` means all of them.
+
+    Without `round_first`, only the result is rounded to half precision.
+    """
     rank = max(1, len(x.shape))
     chosen = {dim % rank for dim in dims} if dims else set(range(rank))
     require(rank <= 64 and (not dims or (len(chosen) == len(dims) and -rank <= min(dims) and max(dims) < rank)))
@@ -131,11 +146,15 @@ def reduce_dims(plan: Plan, x: Tensor, dims: Sequence[int] | None, keepdim: bool
         merge([dim[1:] for dim in reduced]),
         out,
         merge([dim[1::2] for dim in kept]),
+        dtype if round_first else compute_type(dtype),
+        x.numel // out.numel if mean else None,
     )
     return out
 
 
-def _reduce(plan: Plan, x: Tensor, kept: Dims, reduced: Dims, out: Tensor, placed: Dims) -> None:
+def _reduce(
+    plan: Plan, x: Tensor, kept: Dims, reduced: Dims, out: Tensor, placed: Dims, cast: torch.dtype, divisor: int | None
+) -> None:
     """`placed` gives each kept element's offset in `out`."""
     rows = _count(kept)
     fold = _fold(x, kept, reduced)
@@ -149,12 +168,12 @@ def _reduce(plan: Plan, x: Tensor, kept: Dims, reduced: Dims, out: Tensor, place
         splits = max(splits, cdiv(_count(reduced), tile.reduced * chain))
     splits = max(1, min(splits, scratch_limit(x) // (rows * fold * total.itemsize)))
     if splits * fold == 1:
-        _launch(plan, x, kept, reduced, out, placed, tile._replace(splits=1), out.dtype, total)
+        _launch(plan, x, kept, reduced, out, placed, tile._replace(splits=1), cast, total, divisor)
         return
     partial = plan.allocate(total, (splits * fold, rows))
-    _launch(plan, x, kept, reduced, partial, ((rows * fold, 1),), tile._replace(splits=splits), out.dtype, total)
+    _launch(plan, x, kept, reduced, partial, ((rows * fold, 1),), tile._replace(splits=splits), cast, total, None)
     tile = second_tile(plan.device, rows, splits * fold)
-    _launch(plan, partial, merge([(rows, 1)]), ((splits * fold, rows),), out, placed, tile, total, total)
+    _launch(plan, partial, merge([(rows, 1)]), ((splits * fold, rows),), out, placed, tile, total, total, divisor)
 
 
 def _fold(x: Tensor, kept: Dims, reduced: Dims) -> int:
@@ -176,6 +195,7 @@ def _launch(
     tile: Tile,
     cast: torch.dtype,
     total: torch.dtype,
+    divisor: int | None,
 ) -> None:
     rows, length, vector = _count(kept), _count(reduced), x.vector
     along_reduced = _reduced_is_fastest(kept, reduced)
@@ -191,6 +211,7 @@ def _launch(
         integer(rows, 1 if along_reduced else vector),
         integer(length, vector if along_reduced and not peeled and (kept or not contiguous) else 1),
         integer(tile.splits),
+        divisor and real(divisor, total),
         tile.kept,
         tile.reduced,
         vector if peeled else 1,

@@ -1,8 +1,9 @@
 """Which planner serves which ATen overload, and the names that users select it by."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .plan import Tensor
 
@@ -17,22 +18,42 @@ class Op:
     overload: str
     planner: Planner
     names: tuple[str, ...]
-    backward: bool
-    keyed: tuple[str, ...]
+    """What users call the op."""
+    backward: bool = False
+    """Selected by those names, but not counted under them."""
+    keyed: tuple[str, ...] = ()
+    """Scalar arguments that reach the planner as values. Each value gets a plan of its own."""
+    may_be_empty: tuple[str, ...] = ()
+    """Tensor arguments that do not send the call to PyTorch by being empty."""
+    stand_in: Callable[..., Any] | None = None
+    """A kernel composed of ATen ops, for devices on which PyTorch has none."""
+    namespace: str = "aten"
+
+    @property
+    def is_custom(self) -> bool:
+        """An op of our own. Whoever calls it asks for our kernel, so on a GPU it needs no block."""
+        return self.namespace != "aten"
 
 
 OPS: dict[str, Op] = {}
 
 
-def register(overload: str, *names: str, backward: bool = False, keyed: tuple[str, ...] = ()) -> Callable[[P], P]:
-    """Serve `overload` with the decorated planner.
-
-    `names` are what users call the op. A `backward` op is selected by those names but not counted under them.
-    Scalar arguments listed in `keyed` reach the planner as values, and each value gets a plan of its own.
-    """
+def register(overload: str, *names: str, **options: Any) -> Callable[[P], P]:
+    """Serve `overload` with the decorated planner. The options are the fields of `Op`."""
 
     def add(planner: P) -> P:
-        OPS[overload] = Op(overload, planner, names, backward, keyed)
+        OPS[overload] = Op(overload, planner, names, **options)
         return planner
+
+    return add
+
+
+def register_with_in_place(overload: str, *names: str) -> Callable[[P], P]:
+    """Serve `add.Tensor` and `add_.Tensor`, say, with a planner that takes `in_place`."""
+    packet, _, variant = overload.partition(".")
+
+    def add(planner: P) -> P:
+        register(f"{packet}_.{variant or 'Tensor'}", *names, f"{packet}_")(functools.partial(planner, in_place=True))
+        return register(overload, *names)(planner)
 
     return add

@@ -1,10 +1,10 @@
-"""Sums on the reduction engine."""
+"""Sums and means on the reduction engine."""
 
 from collections.abc import Sequence
 
 import torch
 
-from .plan import Plan, Tensor
+from .plan import Plan, Tensor, require
 from .reduction import reduce_dims
 from .registry import register
 
@@ -14,3 +14,12 @@ def sum_dims(plan: Plan, x: Tensor, dims: Sequence[int] | None, keepdim: bool, d
     dtype = dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
     plan.device.require_dtypes(x.dtype, dtype)
     return reduce_dims(plan, x, dims, keepdim, dtype)
+
+
+@register("mean.dim", "mean")
+def mean_dims(plan: Plan, x: Tensor, dims: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    dtype = dtype or x.dtype
+    plan.device.require_dtypes(x.dtype, dtype)
+    require(dtype.is_floating_point)
+    # PyTorch's CPU kernel alone converts to fp32 instead of to a half-precision `dtype`.
+    return reduce_dims(plan, x, dims, keepdim, dtype, mean=True, round_first=plan.device.type != "cpu")

@@ -47,8 +47,9 @@ def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defau
         objects.append(f"a{position}" if item is None else f"a{position}[{item}]")
         read = "" if not isinstance(value, torch.Tensor) else ".data_ptr()" if value.device == place else ".item()"
         lines.append(f"p{slot} = {objects[slot]}{read}")
-    for slot, low, high in plan.ranges:
-        lines.append(f"if not {names(low)} <= p{slot} <= {names(high)} and isfinite(p{slot}): return OUT_OF_RANGE")
+    for slot, low, high, finite in plan.ranges:
+        outside = f"not {names(low)} <= p{slot} <= {names(high)}"
+        lines.append(f"if {outside}{'' if finite else f' and isfinite(p{slot})'}: return OUT_OF_RANGE")
     for guard in plan.apart:
         near = f"{names(guard.low)} < (distance := p{guard.other} - p{guard.written}) < {names(guard.high)}"
         interleaved = f"{names(guard.gap_low)} <= distance % {names(guard.period)} <= {names(guard.gap_high)}"

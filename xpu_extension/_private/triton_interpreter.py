@@ -67,6 +67,8 @@ def _patched() -> Iterator[None]:
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(interpreter.InterpreterBuilder, "cast_impl", _cast)
         scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add)
+        for name in ("create_sdiv", "create_udiv"):
+            scope.set_attr(interpreter.InterpreterBuilder, name, _divide_integers)
         scope.set_attr(interpreter.ReduceOps, "sum", _tree_sum)
         # Overflow checks take most of the time, and report nothing outside debug mode.
         builder = interpreter.interpreter_builder
@@ -92,6 +94,12 @@ def _fused_multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
     return interpreter.TensorHandle(
         (x.data.astype(np.longdouble) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
     )
+
+
+def _divide_integers(builder: Any, a: Any, b: Any) -> Any:
+    if not b.data.all():
+        raise RuntimeError("ZeroDivisionError")  # as PyTorch does on the CPU
+    return builder.create_idiv(a, b)
 
 
 def _tree_sum(reduction: Any, tensor: Any) -> Any:

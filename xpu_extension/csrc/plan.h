@@ -45,7 +45,7 @@ struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Launch> launches;
   std::vector<int64_t> results, written;  // slots; -1 is a result that was not asked for
-  std::vector<std::tuple<size_t, double, double>> ranges;
+  std::vector<std::tuple<size_t, double, double, bool>> ranges;
   std::vector<Apart> apart;
 
   Plan(c10::DeviceType type, const py::tuple& packed)
@@ -68,9 +68,9 @@ struct Plan {
   }
 
   bool in_range(const Call& call) const {
-    for (auto [slot, low, high] : ranges) {
+    for (auto [slot, low, high, finite] : ranges) {
       double value = call.magnitude(slot);
-      if ((value < low || value > high) && std::isfinite(value)) return false;
+      if (!(low <= value && value <= high) && (finite || std::isfinite(value))) return false;
     }
     return true;
   }
