@@ -98,6 +98,13 @@ def check_served_or_rejected(case, device):
     (check_rejected if error_of(case.call, case.build(device)) else check)(case, device)
 
 
+def gradients(y, inputs, upstream):
+    """The gradient of each of `inputs` that requires one."""
+    return torch.autograd.grad(
+        y, [tensor for tensor in inputs if tensor is not None and tensor.requires_grad], upstream
+    )
+
+
 def error_of(call, args):
     try:
         call(*args)

@@ -9,6 +9,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 TRANSPOSED = (1, 0)
 CHANNELS_LAST = (0, 2, 3, 1)
+DENSE = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,3 +79,8 @@ def replicate(args, widen=False):
 
 def short_name(dtype):
     return str(dtype).removeprefix("torch.")
+
+
+def optional_leaf(shape, dtype, options):
+    """An `Input` that requires a gradient unless `options` say otherwise, or None for no options."""
+    return None if options is None else Input(shape, **{"dtype": dtype, "grad": True, **options})

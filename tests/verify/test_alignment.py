@@ -4,7 +4,10 @@ import pytest
 from torch import bfloat16
 
 from tests.verify.cases.add import add, add_
+from tests.verify.cases.group_norm import group
 from tests.verify.cases.layer_norm import norm
+from tests.verify.cases.norm_multiply_dropout import fused
+from tests.verify.cases.rms_norm import rms
 from tests.verify.cases.sum import total
 from tests.verify.compare import check
 from tests.verify.inputs import Input
@@ -19,6 +22,9 @@ AT_OFFSET = {
     "sum": lambda offset: total("", Input(SHAPE, bfloat16, offset=offset), 0),
     "layer_norm input": lambda offset: norm("", SHAPE, bfloat16, x={"offset": offset}),
     "layer_norm weight": lambda offset: norm("", SHAPE, bfloat16, weight={"offset": offset}),
+    "rms_norm": lambda offset: rms("", SHAPE, bfloat16, x={"offset": offset}),
+    "group_norm": lambda offset: group("", (2, 12, 8, 8), 3, bfloat16, x={"offset": offset}),
+    "norm_multiply_dropout": lambda offset: fused("", SHAPE, bfloat16, u={"offset": offset}),
 }
 
 

@@ -7,9 +7,10 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 from tests.verify.accuracy import assert_accurate
+from tests.verify.cases import group_norm, instance_norm, rms_norm
 from tests.verify.cases.layer_norm import BACKWARD, FORWARD
 from tests.verify.compare import Case, assert_identical, check, each
-from tests.verify.inputs import TRANSPOSED, Input, replicate
+from tests.verify.inputs import TRANSPOSED, Input, replicate, short_name
 from xpu_extension import use_open_triton
 
 
@@ -21,52 +22,96 @@ def layer_norm(x, weight=None, bias=None):
     return F.layer_norm(x, x.shape[-1:], weight, bias)
 
 
-def norm_args(dtype=torch.float32):
-    return leaf(67, 100, dtype=dtype), leaf(100, dtype=dtype), leaf(100, dtype=dtype), Input((67, 100), dtype)
+def rms(x, weight):
+    return F.rms_norm(x, weight.shape, weight, 1e-5)
 
 
+def group(x, weight, bias):
+    return F.group_norm(x, 2, weight, bias)
+
+
+def instance(x, weight, bias=None):
+    """On a GPU, PyTorch sends it to cuDNN if there is a bias."""
+    return F.instance_norm(x, weight=weight, bias=bias)
+
+
+def norm_args(dtype=torch.float32, shape=(67, 100), parameters=2):
+    return leaf(*shape, dtype=dtype), *[leaf(shape[1], dtype=dtype)] * parameters, Input(shape, dtype)
+
+
+DIVISOR = leaf(5, mean=3.0, std=0.3)
 DIFFERENTIABLE = [
     Case("add", ("add.Tensor",), lambda a, b: torch.add(a, b, alpha=-0.3), (leaf(3, 5), leaf(5))),
     Case("add_", ("add_.Tensor",), lambda a, b: a.clone().add_(b, alpha=2), (leaf(3, 5), leaf(5))),
+    Case("sub", ("sub.Tensor",), lambda a, b: torch.sub(a, b, alpha=-0.3), (leaf(3, 5), leaf(5))),
+    Case("mul", ("mul.Tensor", "mul_.Tensor"), lambda a, b: (a * b).mul_(b), (leaf(3, 5), leaf(3, 5))),
+    Case("div", ("div.Tensor", "div_.Tensor"), lambda a, b: (a / b).div_(b), (leaf(3, 5), DIVISOR)),
+    Case("fill_", ("fill_.Tensor",), lambda a, b: a.clone().fill_(b), (leaf(3, 5), leaf())),
     Case("sum", ("sum.dim_IntList",), lambda x: x.sum(0), (leaf(3, 5, order=TRANSPOSED),)),
+    Case("mean", ("mean.dim",), lambda x: x.mean(0), (leaf(3, 5, order=TRANSPOSED),)),
     Case("layer_norm", (FORWARD, BACKWARD), layer_norm, (leaf(3, 5), leaf(5), leaf(5))),
+    Case("rms_norm", rms_norm.HITS, rms, (leaf(3, 5), leaf(5))),
+    Case("group_norm", group_norm.HITS, group, (leaf(2, 6, 5), leaf(6), leaf(6))),
+    Case("instance_norm", instance_norm.HITS, instance, (leaf(2, 3, 5), leaf(3))),
+    Case("cuDNN instance_norm", instance_norm.CUDNN_HITS, instance, (leaf(2, 3, 5), leaf(3), leaf(3)), gpu=True),
 ]
 
 
 @each(DIFFERENTIABLE)
 def test_first_and_second_derivatives(case, device):
     args = case.build(device)
-    with use_open_triton(device=device.type, strict=True) as report:
+    with use_open_triton(include=case.hits, device=device.type, strict=True) as report:
         assert gradcheck(case.call, args, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
         assert gradgradcheck(case.call, args, fast_mode=True)
     assert set(case.hits) <= set(report.hits)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("inside", [FORWARD, BACKWARD])
-def test_one_pass_inside_a_block_and_the_other_outside(inside, dtype, device):
+PLANES = (3, 6, 7, 9)
+SAVING = [
+    Case(f"{name} {short_name(dtype)}", hits, call, norm_args(dtype, shape, parameters))
+    for name, hits, call, shape, parameters in [
+        ("layer_norm", (FORWARD, BACKWARD), layer_norm, (67, 100), 2),
+        ("rms_norm", rms_norm.HITS, rms, (67, 100), 1),
+        ("group_norm", group_norm.HITS, group, PLANES, 2),
+        ("instance_norm", instance_norm.HITS, instance, PLANES, 1),
+    ]
+    for dtype in (torch.float32, torch.bfloat16)
+] + [Case("cuDNN instance_norm", instance_norm.CUDNN_HITS, instance, norm_args(shape=PLANES), gpu=True)]
+
+
+@each(SAVING)
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+def test_one_pass_inside_a_block_and_the_other_outside(inside, case, device):
+    overload = case.hits[inside == "backward"]
+    if overload == rms_norm.BACKWARD and device.type == "cpu":
+        overload = "sum.dim_IntList"  # PyTorch's CPU forward is composed of other ops, and so is its backward
+
     def run(args, served=None):
         *leaves, upstream = args
-        with use_open_triton(served == FORWARD, device=device.type, strict=True) as forward_report:
-            y = layer_norm(*leaves)
-        with use_open_triton(served == BACKWARD, device=device.type, strict=True) as backward_report:
+        options = {"include": [*case.hits, overload], "device": device.type, "strict": True}
+        with use_open_triton(served == "forward", **options) as forward_report:
+            y = case.call(*leaves)
+        with use_open_triton(served == "backward", **options) as backward_report:
             gradients = torch.autograd.grad(y, leaves, upstream)
-        assert forward_report.hits + backward_report.hits == ({served: 1} if served else {})
+        hits = forward_report.hits + backward_report.hits
+        assert set(hits) == ({overload} if served else set())
+        assert all(hits[name] <= 1 for name in case.hits)
         return y, gradients
 
     def draw():
-        args = [arg.build(device) for arg in norm_args(dtype)]
+        args = case.build(device)
         return run(args, inside), run(args), run(replicate(args, widen=True))
 
     assert_accurate(*draw(), redraw=draw)
 
 
-def test_backward_twice_gives_the_same_gradients(device):
-    *leaves, upstream = (arg.build(device) for arg in norm_args())
+@each(SAVING)
+def test_backward_twice_gives_the_same_gradients(case, device):
+    *leaves, upstream = case.build(device)
     with use_open_triton(device=device.type, strict=True) as report:
-        y = layer_norm(*leaves)
+        y = case.call(*leaves)
         first, second = (torch.autograd.grad(y, leaves, upstream, retain_graph=True) for _ in range(2))
-    assert report.hits[BACKWARD] == 2
+    assert report.hits[case.hits[1]] == 2
     assert_identical(first, second)
 
 
@@ -84,10 +129,11 @@ def test_checkpointing_recomputes_inside_the_block(reentrant, device):
     assert report.hits[FORWARD] == 2
 
 
-def test_autograd_notices_an_in_place_add(device):
+@pytest.mark.parametrize("overload", ["add_.Tensor", "sub_.Tensor", "mul_.Tensor", "div_.Tensor", "fill_.Scalar"])
+def test_autograd_notices_an_in_place_op(overload, device):
     y = leaf(8, dtype=torch.float32).build(device).exp()
     with use_open_triton(device=device.type, strict=True) as report:
-        y.add_(1)
-    assert report.hits["add_.Tensor"] == 1
+        getattr(y.detach(), overload.partition(".")[0])(2)
+    assert report.hits[overload] == 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.verify.accuracy import assert_accurate
+from tests.verify.cases import norm_multiply_dropout as fused
 from tests.verify.compare import Case, each
 
 pytestmark = pytest.mark.gpu
@@ -40,6 +41,10 @@ BYTES, HALVES = small_integers(torch.int8), small_integers(torch.bfloat16)
         Case("add with only the output huge", ADD, lambda x: x.view(-1)[:ROWS, None] + x[0], BYTES),
         Case("add of a few distant rows", ADD, lambda x: x[:: ROWS - 1] + 1, BYTES),
         Case("add_ strided", ADD_, lambda x: x.clone()[:, ::2].add_(x[:, 1::2]), BYTES),
+        Case("mul by a row", ("mul.Tensor",), lambda x: x * x[-1], BYTES),
+        Case("fill_ flat", ("fill_.Scalar",), lambda x: x.clone().fill_(5), BYTES),
+        Case("zero_ strided", ("zero_",), lambda x: x.clone()[:, ::2].zero_(), BYTES),
+        Case("mean rows", ("mean.dim",), lambda x: x.mean(1, dtype=torch.float32), HALVES),
         Case("sum rows", SUM, lambda x: x.sum(1, dtype=torch.float32), HALVES),
         Case("sum columns", SUM, lambda x: x.sum(0, dtype=torch.float32), HALVES),
         Case("sum everything", SUM, lambda x: x.sum(dtype=torch.float32), HALVES),
@@ -56,26 +61,94 @@ def test_equals_native(case, block, device):
     assert equal
 
 
-@pytest.mark.parametrize("width", [WIDTH, 65_536])
-def test_layer_norm_is_right_in_the_first_and_last_rows(width, block, device):
+def layer_norm(x, upstream, weight, kept=slice(None)):
+    y, mean, rstd = torch.native_layer_norm(x, weight.shape, weight, weight, 1e-5)
+    y = y[kept]
+    x_gradient, *parameter_gradients = torch.ops.aten.native_layer_norm_backward(
+        upstream, x, weight.shape, mean, rstd, weight, weight, (True, True, True)
+    )
+    return y, x_gradient[kept], *parameter_gradients
+
+
+def rms_norm(x, upstream, weight, kept=slice(None)):
+    y, rstd = torch.ops.aten._fused_rms_norm(x, weight.shape, weight, 1e-5)
+    y = y[kept]
+    x_gradient, weight_gradient = torch.ops.aten._fused_rms_norm_backward(
+        upstream, x, weight.shape, rstd, weight, (True, True)
+    )
+    return y, x_gradient[kept], weight_gradient
+
+
+def group_norm(x, upstream, weight, kept=slice(None)):
+    """Each row is a sample of 16 channels in 4 groups."""
+    sizes, weight = (len(x), 16, x.shape[1] // 16, 4), weight[:16]
+    x, upstream = x.view(sizes[:3]), upstream.view(sizes[:3])
+    y, mean, rstd = torch.native_group_norm(x, weight, weight, *sizes, 1e-5)
+    y = y[kept]
+    x_gradient, *parameter_gradients = torch.ops.aten.native_group_norm_backward(
+        upstream, x, mean, rstd, weight, *sizes, (True, True, True)
+    )
+    return y, x_gradient[kept], *parameter_gradients
+
+
+def huge_rows(width, device):
+    """An input, the indices of its first and last rows, and a gradient that is zero in between.
+
+    The ends alone then decide the parameters' gradients.
+    """
     rows = 2**31 // width + 72
     ends = torch.cat([torch.arange(128), torch.arange(rows - 128, rows)]).to(device)
     x = torch.randn(rows, width, dtype=torch.bfloat16, device=device)
-    weight, upstream_ends = torch.randn_like(x[0]), torch.randn_like(x[ends])
-    # With no gradient in between, the ends alone decide the parameters' gradients.
-    upstream = torch.zeros_like(x).index_copy_(0, ends, upstream_ends)
+    return x, ends, torch.zeros_like(x).index_copy_(0, ends, torch.randn_like(x[ends]))
 
-    def both_passes(x, upstream, weight, kept=slice(None)):
-        y, mean, rstd = torch.native_layer_norm(x, (width,), weight, weight, 1e-5)
-        y = y[kept]
-        x_gradient, *parameter_gradients = torch.ops.aten.native_layer_norm_backward(
-            upstream, x, (width,), mean, rstd, weight, weight, (True, True, True)
-        )
-        return y, x_gradient[kept], *parameter_gradients
 
+@pytest.mark.parametrize(
+    ("both_passes", "forward", "width"),
+    [
+        (layer_norm, "native_layer_norm", WIDTH),
+        (layer_norm, "native_layer_norm", 65_536),
+        (rms_norm, "_fused_rms_norm", WIDTH),
+        (group_norm, "native_group_norm", WIDTH),
+    ],
+)
+def test_a_norm_is_right_in_the_first_and_last_rows(both_passes, forward, width, block, device):
+    def draw():
+        x, ends, upstream = huge_rows(width, device)
+        weight = torch.randn_like(x[0])
+        with block(strict=True) as report:
+            ours = both_passes(x, upstream, weight, ends)
+        assert report.hits == {forward: 1, f"{forward}_backward": 1}
+        small = x[ends], upstream[ends], weight
+        return ours, both_passes(*small), both_passes(*(arg.double() for arg in small))
+
+    assert_accurate(*draw(), redraw=draw)
+
+
+def test_norm_multiply_dropout_is_right_in_the_first_and_last_rows(block, device):
+    ops, ratio = torch.ops.xpu_extension, 0.25
+    x, ends, upstream = huge_rows(WIDTH, device)
+    # No product is zero, so the zeros of the output are its mask. To save memory x is its own gate.
+    x.uniform_(1, 3)
+    weight, bias = torch.empty_like(x[0]).uniform_(-1, 1), torch.empty_like(x[0]).uniform_(3, 4)
+    seed = torch.tensor([7], device=device)
     with block(strict=True) as report:
-        ours = both_passes(x, upstream, weight, ends)
-    assert report.hits["native_layer_norm"] == report.hits["native_layer_norm_backward"] == 1
-    small = x[ends], upstream_ends, weight
-    del x, upstream
-    assert_accurate(ours, both_passes(*small), both_passes(*(arg.double() for arg in small)))
+        y, mean, rstd, mask = ops.norm_multiply_dropout(x, x, weight, bias, seed, 1e-5, ratio, x.dtype)
+        y = y[ends]
+        gradients = ops.norm_multiply_dropout_backward(
+            upstream, x, x, weight, bias, mean, rstd, mask, ratio, [True] * 4
+        )
+    assert report.hits == dict.fromkeys(fused.HITS, 1)
+    ours = y, (gradients[0][ends], gradients[1][ends], *gradients[2:])
+    small = x[ends], x[ends], weight, bias, upstream[ends]
+    del x, upstream, gradients
+
+    kept = y != 0
+    assert float(kept[128:].float().mean()) == pytest.approx(1 - ratio, abs=0.005)
+    assert len(kept.unique(dim=0)) == len(kept)
+
+    def composed(dtype):
+        *leaves, upstream = (tensor.to(dtype, copy=True) for tensor in small)
+        y = fused.composed(*(leaf.requires_grad_() for leaf in leaves)) * kept / (1 - ratio)
+        return y, torch.autograd.grad(y, leaves, upstream)
+
+    assert_accurate(ours, composed(torch.bfloat16), composed(torch.float64))

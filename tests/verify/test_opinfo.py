@@ -5,19 +5,34 @@ import itertools
 
 import pytest
 import torch
-from torch import bfloat16, float32, int8
+from torch import bfloat16, float32, int8, int32
 from torch.utils._pytree import tree_leaves
 
 from tests.verify.compare import Case, check, check_declined, check_rejected
 
-# OpInfo name: the overload that it reaches, and the dtypes to try.
+# OpInfo name and variant: the overload that it reaches, and the dtypes to try.
 OPS = {
     "add": ("add.Tensor", (float32, bfloat16, int8)),
     "sum": ("sum.dim_IntList", (float32, int8)),
     "native_layer_norm": ("native_layer_norm", (float32,)),
     "nn.functional.layer_norm": ("native_layer_norm", (bfloat16,)),
+    "sub": ("sub.Tensor", (float32,)),
+    "mul": ("mul.Tensor", (bfloat16,)),
+    "div no_rounding_mode": ("div.Tensor", (float32,)),
+    "div trunc_rounding": ("div.Tensor_mode", (int32,)),
+    "div floor_rounding": ("div.Tensor_mode", (float32,)),
+    "floor_divide": ("floor_divide", (int32,)),
+    "fill": ("fill_.Scalar", (float32,)),
+    "zero_": ("zero_", (float32,)),
+    "zeros_like": ("zero_", (float32,)),
+    "mean": ("mean.dim", (float32,)),
+    "nn.functional.rms_norm": ("_fused_rms_norm", (float32,)),
+    "nn.functional.group_norm": ("native_group_norm", (bfloat16,)),
+    "nn.functional.instance_norm": ("native_batch_norm", (bfloat16,)),
 }
-BIT_IDENTICAL = {"add"}
+BIT_IDENTICAL = {"add", "sub", "mul", "fill", "zero_", "zeros_like"}
+# The samples of add cover the pointwise engine's layouts. The special values are in those of rank 0 and 1.
+VALUES_ONLY = {"sub", "mul", "div", "floor_divide", "fill"}
 # The few larger samples take the interpreter seconds each, so they run on a GPU only.
 INTERPRETER_ELEMENTS = 2**18
 
@@ -26,7 +41,7 @@ def opinfo(name):
     # Importing the database takes seconds, which only these tests should pay.
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return next(op for op in op_db if op.name == name and not op.variant_test_name)
+    return next(op for op in op_db if f"{op.name} {op.variant_test_name}".strip() == name)
 
 
 def as_case(op, hits, samples):
@@ -53,6 +68,8 @@ def test_reference_inputs(name, dtype, device):
         if not any(tensor.device.type == device.type for tensor in tensors):
             continue  # two Python numbers
         if device.type == "cpu" and any(tensor.numel() > INTERPRETER_ELEMENTS for tensor in tensors):
+            continue
+        if op.name in VALUES_ONLY and any(tensor.dim() > 1 for tensor in tensors):
             continue
         print(index, sample.summary())
         case = as_case(op, OPS[name][:1], itertools.chain([sample], redraws(op, str(device), dtype, index)))

@@ -7,7 +7,14 @@ import pytest
 import torch
 
 from tests.verify.cases.add import add, add_
+from tests.verify.cases.arithmetic import binary, divide
+from tests.verify.cases.fill import fill
+from tests.verify.cases.group_norm import group
+from tests.verify.cases.instance_norm import instance
 from tests.verify.cases.layer_norm import norm
+from tests.verify.cases.mean import mean
+from tests.verify.cases.norm_multiply_dropout import fused
+from tests.verify.cases.rms_norm import rms
 from tests.verify.cases.sum import total
 from tests.verify.compare import check
 from tests.verify.inputs import CHANNELS_LAST, FLOATS, INTEGERS, Input
@@ -16,7 +23,6 @@ SIZES = (1, 1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 130)
 MAX_ELEMENTS = 6000
 # On a GPU nearly every draw compiles a kernel; in the interpreter a draw takes milliseconds.
 DRAWS_FOR_A_SEED = {"cpu": 8}
-SEEDS = 12
 
 
 def random_shape(rng, min_rank=0):
@@ -69,26 +75,105 @@ def random_add_(rng):
     return add_("", random_input(rng, shape, first, expand=False), random_operand(rng, shape, second))
 
 
+def random_arithmetic(rng):
+    shape = random_shape(rng)
+    a, b = (random_operand(rng, shape, dtype) for dtype in rng.choices(rng.choice([FLOATS, INTEGERS[:-1]]), k=2))
+    return binary(rng.choice(("sub", "mul")), "", a, rng.choice([b] * 4 + [3]))
+
+
+def random_division(rng):
+    shape = random_shape(rng)
+    dtypes = rng.choices(rng.choice([(torch.float32, torch.float64), INTEGERS[:-1]]), k=2)
+    return divide(rng.choice((None, "trunc", "floor")), "", *(random_operand(rng, shape, dtype) for dtype in dtypes))
+
+
+def random_fill(rng):
+    return fill("", random_input(rng, random_shape(rng), rng.choice(FLOATS + INTEGERS)), rng.choice((0, 3, 2.7, True)))
+
+
+def random_dims(rng, rank):
+    return [dim - rng.choice((0, rank)) for dim in rng.sample(range(rank), rng.randint(0, rank))]
+
+
 def random_sum(rng):
     shape = random_shape(rng)
-    dims = [dim - rng.choice((0, len(shape))) for dim in rng.sample(range(len(shape)), rng.randint(0, len(shape)))]
+    dims = random_dims(rng, len(shape))
     x = random_input(rng, shape, rng.choice(FLOATS * 2 + INTEGERS))
     return total(f"over {dims}", x, dims, keepdim=rng.random() < 0.5, dtype=rng.choice((None, None, torch.float64)))
 
 
-def random_layer_norm(rng):
+def random_mean(rng):
+    shape = random_shape(rng)
+    dims = random_dims(rng, len(shape))
+    return mean(f"over {dims}", random_input(rng, shape, rng.choice(FLOATS)), dims, keepdim=rng.random() < 0.5)
+
+
+def random_rows(rng, leading=3):
     # In narrower rows the one with the least variance decides the whole error, by luck. The case table has some.
-    shape = (*random_shape(rng)[:3], rng.choice((8, 12, 17, 64)))
-    if math.prod(shape) > MAX_ELEMENTS:
-        return random_layer_norm(rng)
+    shape = (*random_shape(rng)[:leading], rng.choice((8, 12, 17, 64)))
+    return shape if math.prod(shape) <= MAX_ELEMENTS else random_rows(rng, leading)
+
+
+def random_parameter(rng, rank=1):
+    return rng.choice([None, {}, random_layout(rng, rank, expand=False)])
+
+
+def random_layouts(rng, shape, *names):
+    return {name: random_layout(rng, len(shape), expand=False) for name in names}
+
+
+def random_layer_norm(rng):
+    shape = random_rows(rng)
     dims = rng.randint(1, min(3, len(shape)))
-    weight, bias = (rng.choice([None, {}, random_layout(rng, dims, expand=False)]) for _ in range(2))
-    x, upstream = (random_layout(rng, len(shape), expand=False) for _ in range(2))
-    return norm("", shape, rng.choice(FLOATS), dims=dims, x=x, weight=weight, bias=bias, upstream=upstream)
+    weight, bias = (random_parameter(rng, dims) for _ in range(2))
+    layouts = random_layouts(rng, shape, "x", "upstream")
+    return norm("", shape, rng.choice(FLOATS), dims=dims, weight=weight, bias=bias, **layouts)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("generate", [random_add, random_add_, random_sum, random_layer_norm])
+def random_rms_norm(rng):
+    # Below rank 4, because PyTorch composes the norm of a channels_last input from other ops.
+    shape = random_rows(rng, leading=2)
+    dims = rng.randint(1, len(shape))
+    layouts = random_layouts(rng, shape, "x", "upstream")
+    return rms("", shape, rng.choice(FLOATS), dims=dims, weight=random_parameter(rng, dims), **layouts)
+
+
+def random_norm_multiply_dropout(rng):
+    shape = random_rows(rng)
+    layouts = random_layouts(rng, shape, "x", "u", "upstream")
+    return fused("", shape, rng.choice(FLOATS), weight=random_parameter(rng), bias=random_parameter(rng), **layouts)
+
+
+def random_planes(rng, channels):
+    """The shape of a batch, and options for a norm over its planes."""
+    shape = (rng.randint(1, 3), channels, *rng.choices((2, 3, 4), k=rng.randint(0, 2)), rng.choice((8, 12, 17)))
+    weight = random_parameter(rng)
+    bias = None if weight is None else random_parameter(rng)
+    return shape, {"weight": weight, "bias": bias, **random_layouts(rng, shape, "x", "upstream")}
+
+
+def random_group_norm(rng):
+    groups = rng.randint(1, 3)
+    shape, options = random_planes(rng, groups * rng.choice((2, 3, 5)))
+    return group("", shape, groups, rng.choice(FLOATS), **options)
+
+
+def random_instance_norm(rng):
+    shape, options = random_planes(rng, rng.choice((2, 3, 8)))
+    return instance("", shape, rng.choice(FLOATS), running=rng.choice((None, "update", "use")), **options)
+
+
+# The first op on each engine gets the most seeds.
+SEEDS = {
+    **dict.fromkeys([random_add, random_add_, random_sum, random_layer_norm], 12),
+    **dict.fromkeys([random_arithmetic, random_division, random_fill, random_mean], 3),
+    **dict.fromkeys([random_rms_norm, random_group_norm, random_instance_norm, random_norm_multiply_dropout], 3),
+}
+
+
+@pytest.mark.parametrize(
+    ("generate", "seed"), [(generate, seed) for generate in SEEDS for seed in range(SEEDS[generate])]
+)
 def test_random_calls_match_native(generate, seed, device):
     rng = random.Random(seed)
     for _ in range(DRAWS_FOR_A_SEED.get(device.type, 2)):

@@ -28,7 +28,7 @@ def add_within(name, x, select):
     return Case(f"add_ {name}", ("add_.Tensor",), lambda x: torch.Tensor.add_(*select(x)), (x,), exact=True)
 
 
-def special_pairs(dtype):
+def special_pairs(dtype, name="add"):
     """Every pair of awkward values, as a column and a row."""
     info = torch.finfo(dtype)
     values = [0.0, -0.0, 1.0, info.eps / 2, info.tiny, -info.tiny / 4, info.max, info.min, INF, -INF, NAN]
@@ -37,7 +37,9 @@ def special_pairs(dtype):
         row = torch.tensor(values, dtype=dtype, device=device)
         return row[:, None], row
 
-    return Case(f"add special values {short_name(dtype)}", ("add.Tensor",), torch.add, build, exact=True)
+    return Case(
+        f"{name} special values {short_name(dtype)}", (f"{name}.Tensor",), getattr(torch, name), build, exact=True
+    )
 
 
 def vector(dtype=float32, **options):

@@ -6,29 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import bfloat16, float16, float32, float64
 
-from tests.verify.compare import Case
-from tests.verify.inputs import CHANNELS_LAST, FLOATS, TRANSPOSED, Input, short_name
+from tests.verify.compare import Case, gradients
+from tests.verify.inputs import CHANNELS_LAST, DENSE, FLOATS, TRANSPOSED, Input, optional_leaf, short_name
 
 NAN, INF = float("nan"), float("inf")
 FORWARD, BACKWARD = "native_layer_norm", "native_layer_norm_backward"
-DENSE = {}
 
 
 def forward_and_backward(x, normalized_shape, weight, bias, eps, upstream):
     y, mean, rstd = torch.native_layer_norm(x, normalized_shape, weight, bias, eps)
-    leaves = [tensor for tensor in (x, weight, bias) if tensor is not None and tensor.requires_grad]
-    return y, mean, rstd, torch.autograd.grad(y, leaves, upstream)
+    return y, mean, rstd, gradients(y, (x, weight, bias), upstream)
 
 
 def norm(name, shape, dtype=float32, *, dims=1, eps=1e-5, x=DENSE, weight=DENSE, bias=DENSE, upstream=DENSE, **marks):
     """Both passes over the last `dims` dimensions. The four tensors are given as options for `Input`, or None."""
-
-    def leaf(shape, options):
-        return None if options is None else Input(shape, dtype, **{"grad": True, **options})
-
     normalized_shape = shape[-dims:]
-    parameters = leaf(normalized_shape, weight), leaf(normalized_shape, bias)
-    args = (leaf(shape, x), normalized_shape, *parameters, eps, Input(shape, dtype, **upstream))
+    parameters = (optional_leaf(normalized_shape, dtype, options) for options in (weight, bias))
+    args = (optional_leaf(shape, dtype, x), normalized_shape, *parameters, eps, Input(shape, dtype, **upstream))
     return Case(f"layer_norm {name}", (FORWARD, BACKWARD), forward_and_backward, args, **marks)
 
 

@@ -1,0 +1,105 @@
+"""Cases for instance norm, which reaches the device as a batch norm of one sample."""
+
+import torch
+import torch.nn.functional as F
+from torch import bfloat16, float16, float32, float64
+
+from tests.verify.cases.layer_norm import NAN
+from tests.verify.compare import Case, gradients
+from tests.verify.inputs import CHANNELS_LAST, DENSE, FLOATS, Input, optional_leaf, short_name
+
+FORWARD, BACKWARD = HITS = "native_batch_norm", "native_batch_norm_backward"
+CUDNN_FORWARD, CUDNN_BACKWARD = CUDNN_HITS = "cudnn_batch_norm", "cudnn_batch_norm_backward"
+SMALL = (3, 6, 7, 9)
+FROZEN, FP32 = {"grad": False}, {"dtype": float32}
+
+
+def running_statistics(channels, dtype=float32):
+    return Input((channels,), dtype), Input((channels,), dtype, mean=2.0, std=0.2)
+
+
+def instance(
+    name,
+    shape,
+    dtype=float32,
+    *,
+    running=None,
+    eps=1e-5,
+    x=DENSE,
+    weight=DENSE,
+    bias=DENSE,
+    upstream=DENSE,
+    cudnn=False,
+    function=F.instance_norm,
+    **marks,
+):
+    """Both passes. `running` is None, "update" or "use", and the tensors are options for `Input`, or None.
+
+    cuDNN is off unless the case is about it, so that the same overloads are reached on every device.
+    """
+
+    def call(x, weight, bias, running_mean, running_var, upstream):
+        with torch.backends.cudnn.flags(enabled=cudnn):
+            y = function(x, running_mean, running_var, weight, bias, running != "use", 0.3, eps)
+        return y, running_mean, running_var, gradients(y, (x, weight, bias), upstream)
+
+    weight, bias = (optional_leaf(shape[1:2], dtype, options) for options in (weight, bias))
+    statistics = running_statistics(shape[1], weight.dtype if weight else dtype) if running else (None, None)
+    args = (optional_leaf(shape, dtype, x), weight, bias, *statistics, Input(shape, dtype, **upstream))
+    if not cudnn:
+        return Case(f"instance_norm {name}", HITS, call, args, **marks)
+    # cuDNN has no backward for evaluation.
+    hits = CUDNN_FORWARD, BACKWARD if running == "use" else CUDNN_BACKWARD
+    return Case(f"instance_norm cuDNN {name}", hits, call, args, gpu=True, **marks)
+
+
+def sized(shape, dtype=float32, **options):
+    return instance(f"{shape} {short_name(dtype)}", shape, dtype, **options)
+
+
+def saved(overload, dtype, training=True, **marks):
+    """The forward op on its own, for the statistics that it saves and updates."""
+
+    def call(x, weight, bias, *running):
+        return getattr(torch, overload)(x, weight, bias, *running, training, 0.3, 0.1)[:3], running
+
+    args = (Input((1, 18, 7, 9), dtype), Input((18,), dtype), Input((18,), dtype), *running_statistics(18, dtype))
+    return Case(f"instance_norm {overload} {short_name(dtype)} training={training}", (overload,), call, args, **marks)
+
+
+CASES = [
+    *(sized(SMALL, dtype, running="update", edge=dtype == float32) for dtype in FLOATS),
+    *(saved(FORWARD, dtype) for dtype in (float32, bfloat16)),
+    saved(FORWARD, float32, training=False),
+    sized((5, 3, 100)),
+    sized((2, 3, 3, 5, 7)),
+    sized((301, 5, 3, 3), bfloat16, edge=True),
+    sized((1, 2, 128, 128), bfloat16),
+    sized((1, 2, 301, 303), running="update", edge=True),
+    instance("weight only", SMALL, bias=None),
+    instance("bias only", SMALL, weight=None),
+    instance("no parameters", SMALL, weight=None, bias=None),
+    instance("frozen input", SMALL, x=FROZEN),
+    instance("running statistics with eps 0.1", SMALL, running="update", eps=0.1),
+    instance("evaluation", SMALL, running="use", eps=0.1, edge=True),
+    instance("evaluation without parameters", SMALL, bfloat16, running="use", weight=None, bias=None),
+    instance("evaluation of large planes", (1, 2, 301, 303), running="use"),
+    instance("bf16 with fp32 parameters", SMALL, bfloat16, running="update", weight=FP32, bias=FP32),
+    instance("channels_last", SMALL, x={"order": CHANNELS_LAST}, upstream={"order": CHANNELS_LAST}),
+    instance("channels_last gradient of one sample", (1, 18, 7, 9), upstream={"order": CHANNELS_LAST}),
+    instance("gradient of a sum", SMALL, running="use", upstream={"steps": (0, 0, 0, 0)}),
+    instance("gradient of a sum over samples", (1, 18, 7, 9), upstream={"steps": (0, 0, 1, 2)}),
+    instance("mean 100, deviation 0.01", (50, 12, 7, 9), x={"mean": 100.0, "std": 0.01}),
+    instance("fp16 whose squares overflow", SMALL, float16, x={"std": 1000.0}),
+    instance("nan in one plane", SMALL, running="update", x={"put": (((1, 4, 2, 3), NAN),)}),
+    sized((16, 64, 128, 128), bfloat16, gpu=True),
+    sized((1, 3, 2048, 2049), running="update", gpu=True),
+    sized((2048, 64, 4, 4), float16, gpu=True),
+    saved(CUDNN_FORWARD, float32, gpu=True),
+    *(instance(f"running={running}", SMALL, running=running, cudnn=True) for running in (None, "update", "use")),
+    instance("fp16 with fp32 parameters", SMALL, float16, running="update", weight=FP32, bias=FP32, cudnn=True),
+    sized(SMALL, float64, running="update", cudnn=True),
+    sized((5, 3, 100), cudnn=True),
+    sized((2, 3, 3, 5, 7), cudnn=True),
+    sized((4, 32, 256, 256), cudnn=True),
+]
