@@ -46,7 +46,7 @@ DIFFERENTIABLE = [
     Case("sub", ("sub.Tensor",), lambda a, b: torch.sub(a, b, alpha=-0.3), (leaf(3, 5), leaf(5))),
     Case("mul", ("mul.Tensor", "mul_.Tensor"), lambda a, b: (a * b).mul_(b), (leaf(3, 5), leaf(3, 5))),
     Case("div", ("div.Tensor", "div_.Tensor"), lambda a, b: (a / b).div_(b), (leaf(3, 5), DIVISOR)),
-    Case("fill_", ("fill_.Tensor",), lambda a, b: a.clone().fill_(b), (leaf(3, 5), leaf())),
+    Case("fill_", ("fill_.Tensor",), lambda a, b: a.clone()[1, 2].fill_(b), (leaf(3, 5), leaf())),
     Case("sum", ("sum.dim_IntList",), lambda x: x.sum(0), (leaf(3, 5, order=TRANSPOSED),)),
     Case("mean", ("mean.dim",), lambda x: x.mean(0), (leaf(3, 5, order=TRANSPOSED),)),
     Case("layer_norm", (FORWARD, BACKWARD), layer_norm, (leaf(3, 5), leaf(5), leaf(5))),

@@ -32,5 +32,5 @@ def test_repeats_exactly_in_little_scratch_memory(case, device):
 def test_every_registered_op_has_a_case():
     covered = {overload for case in CASES for overload in case.hits}
     friendly_names = {overload.partition(".")[0] for overload in covered}
-    friendly_names |= {"layer_norm", "rms_norm", "group_norm", "instance_norm"}
+    friendly_names |= {"fill", "zeros", "zeros_like", "layer_norm", "rms_norm", "group_norm", "instance_norm"}
     assert set(registered_ops()) - friendly_names <= covered

@@ -1,11 +1,11 @@
 """What the case table cannot say about fill_ and zero_: errors, declines, and calls that share a cached plan."""
 
 import pytest
-from torch import complex64, int8, int32, uint8
+from torch import complex64, float16, int8, int32, uint8
 
 from tests.verify.cases.add import INF, NAN, vector
 from tests.verify.cases.fill import fill, zero
-from tests.verify.compare import check, check_declined, check_rejected, each
+from tests.verify.compare import check, check_declined, check_rejected, check_served_or_rejected, each
 from tests.verify.inputs import Input
 
 pytestmark = pytest.mark.usefixtures("each_launcher")
@@ -25,8 +25,9 @@ def test_invalid_calls_raise_pytorchs_error(case, device):
     check_rejected(case, device)
 
 
-def test_a_number_that_pytorch_wraps_is_left_to_it(device):
-    check_declined(fill("uint8 with -1", vector(uint8), -1), device, "scalar out of range")
+@each([fill("past fp16", vector(float16), 1e5), fill("past uint8", vector(uint8), -256)])
+def test_the_value_has_natives_range(case, device):
+    check_served_or_rejected(case, device)
 
 
 @each([fill("empty", Input((3, 0)), 1), zero("empty", Input((3, 0)))])

@@ -26,7 +26,7 @@ VALUES = [
         (float64, (0.1, 2e300)),
         (int64, (2**62 + 1, -(2**63))),
         (int8, (-128, -2.7)),
-        (uint8, (255,)),
+        (uint8, (255, -1)),
         (torch.bool, (True, False, 0.5)),
     ]
     for value in values
