@@ -29,7 +29,7 @@ def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` is not in fp32."""
-    a, b = tl.broadcast(a, b.to(a.dtype))
+    a, b = tl.broadcast(a, tl.cast(b, a.dtype))
     return a / b if a.dtype.is_fp64() else tl.div_rn(a, b)
 
 

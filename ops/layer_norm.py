@@ -9,37 +9,29 @@ from collections.abc import Sequence
 
 import torch
 
-from .dtypes import HALVES, compute_type
-from .plan import Plan, Scalar, Tensor, Unsupported, require
+from .dtypes import compute_type
+from .norm_arguments import allocate_gradients, check_saved, normalised_axis, parameter_dtype
+from .plan import Plan, Scalar, Tensor
 from .registry import register
 from .row_norm_backward import row_norm_gradients
 from .row_norm_forward import normalise_rows
 
 
-def _check(plan: Plan, x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> tuple[int, torch.dtype]:
-    """Returns the first normalised dimension and the dtype of the statistics."""
-    axis = len(x.shape) - len(shape)
-    require(len(shape) > 0 and axis >= 0 and x.shape[axis:] == shape)
-    given = [parameter for parameter in parameters if parameter]
-    require(all([parameter.shape == shape for parameter in given]))
-    plan.device.require_dtypes(x.dtype)
-    require(x.dtype.is_floating_point)
-    on_cpu = plan.device.type == "cpu"
-    dtypes = {parameter.dtype for parameter in given} or {x.dtype}
+def _statistics_dtype(plan: Plan, x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> torch.dtype:
     # PyTorch's CPU kernel alone takes fp32 parameters with a half input, and keeps statistics in their dtype.
-    if dtypes != {x.dtype} and not (on_cpu and x.dtype in HALVES and dtypes == {torch.float32}):
-        raise Unsupported("mixed dtypes")
-    return axis, dtypes.pop() if on_cpu else compute_type(x.dtype)
+    on_cpu = plan.device.type == "cpu"
+    dtype = parameter_dtype(plan, x, shape, parameters, may_be_fp32=on_cpu)
+    return dtype if on_cpu else compute_type(x.dtype)
 
 
 @register("native_layer_norm", "layer_norm")
 def layer_norm(
     plan: Plan, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: Scalar
 ) -> tuple[Tensor, Tensor, Tensor]:
-    axis, statistics = _check(plan, x, shape, weight, bias)
-    y = plan.allocate(x.dtype, x.shape)
-    means, rstds = (plan.allocate(statistics, (*x.shape[:axis], *[1] * len(shape))) for _ in range(2))
-    normalise_rows(plan, x, axis, weight, bias, eps, means, rstds, y)
+    axis = normalised_axis(x, shape)
+    dtype, kept = _statistics_dtype(plan, x, shape, weight, bias), x.shape[:axis] + (1,) * len(shape)
+    y, means, rstds = plan.allocate(x.dtype, x.shape), plan.allocate(dtype, kept), plan.allocate(dtype, kept)
+    normalise_rows(plan, x, axis, weight, bias, eps.passed_as(compute_type(x.dtype)), means, rstds, y)
     return y, means, rstds
 
 
@@ -55,15 +47,9 @@ def layer_norm_backward(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    axis, statistics = _check(plan, x, shape, weight, bias)
-    require(grad.shape == x.shape and all([isinstance(tensor, Tensor) for tensor in (means, rstds)]))
-    require(means.numel == rstds.numel == math.prod(x.shape[:axis]))
-    if (grad.dtype, means.dtype, rstds.dtype) != (x.dtype, statistics, statistics):
-        raise Unsupported("mixed dtypes")
-    gradients = []
-    for source, needed in zip((x, weight, bias), wanted, strict=True):
-        require(source is not None or not needed)
-        gradients.append(plan.allocate(source.dtype, source.shape) if source and needed else None)
+    axis = normalised_axis(x, shape)
+    check_saved(grad, x, math.prod(x.shape[:axis]), _statistics_dtype(plan, x, shape, weight, bias), means, rstds)
+    d_x, d_weight, d_bias = allocate_gradients(plan, (x, weight, bias), wanted)
     if any(wanted):
-        row_norm_gradients(plan, grad, x, axis, weight, means, rstds, *gradients)
-    return tuple(gradients)
+        row_norm_gradients(plan, grad, x, axis, weight, means, rstds, d_x, d_weight, d_bias)
+    return d_x, d_weight, d_bias

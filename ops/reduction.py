@@ -116,10 +116,11 @@ def reduce_dims(
     *,
     mean: bool = False,
     round_first: bool = True,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Plan an ATen sum or mean of `x.to(dtype)`. No `dims` means all of them.
 
-    Without `round_first`, only the result is rounded to half precision.
+    Without `round_first`, only the result is rounded to half precision. A given `out` is contiguous.
     """
     rank = max(1, len(x.shape))
     chosen = {dim % rank for dim in dims} if dims else set(range(rank))
@@ -138,7 +139,7 @@ def reduce_dims(
             step *= size
     kept.sort()
     reduced.sort()
-    out = plan.allocate(dtype, shape[::-1])
+    out = out or plan.allocate(dtype, shape[::-1])
     _reduce(
         plan,
         x,

@@ -5,23 +5,25 @@ With n = (x - mean) * rstd, the upstream gradient g and h = g * weight:
     d_x      = (h - mean(h) - n * mean(h * n)) * rstd     (means along the row)
     d_weight = sum(g * n),  d_bias = sum(g)               (sums down the columns)
 
-One pass gives all three. A few long-lived programs each keep their share of the column sums in registers, and a
-small second launch adds the shares. Rows too wide for that are taken in blocks of columns, after a first pass that
-finds the two row means.
+RMS norm has no mean, and so no mean(h).
+
+One pass gives all three. A few long-lived programs each keep their share of the column sums in registers. Rows too wide
+for that are taken in blocks of columns, after a first pass that finds the two row means.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-from .addressing import cdiv, index_type, offsets, power_of_two
-from .dtypes import HALVES, compute_type, convert
+from .addressing import cdiv, index_type, power_of_two
+from .dtypes import compute_type
+from .gradient_sums import sum_gradients
 from .language import jit, tl
 from .plan import VECTOR_BYTES, Device, Plan, Tensor, integer, real, remembered
-from .reduction import MAX_CHAIN, reduce_dims, scratch_limit
-from .row_norm_forward import segment_length, wide_tile
+from .reduction import reduce_dims
 from .rows import (
+    NO_GATE,
+    Gate,
     RowTile,
     as_matrix,
     as_vector,
@@ -38,13 +40,7 @@ from .rows import (
     staged,
     store_part,
 )
-
-
-@jit
-def store_shares(shares: tl.tensor, sums: tl.tuple, parts: tl.tuple) -> None:
-    for i in tl.static_range(len(parts)):
-        total = convert(tl.sum(sums[i], 0, keep_dims=True), shares.dtype.element_ty)
-        tl.store(shares + parts[i][0], total, parts[i][1])
+from .shares import allocate_shares, sharing_programs, store_shares, sum_shares
 
 
 @jit
@@ -54,6 +50,9 @@ def row_norm_backward(
     weight: tl.tuple,
     means: tl.tuple,
     rstds: tl.tuple,
+    bias: tl.tuple,
+    gate: tl.tuple,
+    GATE: tl.constexpr,
     row_sums: tl.tensor,
     d_x: tl.tuple,
     weight_shares: tl.tensor,
@@ -73,13 +72,16 @@ def row_norm_backward(
     blocks = tl.cdiv(width, COLUMNS) if WIDE else 1
     program = tl.program_id(0).to(INDEX) // blocks
     step = tl.num_programs(0).to(INDEX) // blocks * ROWS
+    offset = tl.program_id(0).to(INDEX) % blocks * COLUMNS if WIDE else 0
     if WIDE:
-        column = tl.program_id(0).to(INDEX) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        column = offset + tl.arange(0, COLUMNS)[None, :]
         parts = ((column, column < width),)
     else:
         parts = column_parts(program, width, COLUMNS, PARTS, PEEL)
     if weight is not None:
         weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
+    if bias is not None:
+        biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
     d_weight = [tl.zeros((ROWS, part[0].shape[1]), COMPUTE) for part in parts]
     d_bias = [tl.zeros((ROWS, part[0].shape[1]), COMPUTE) for part in parts]
     start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
@@ -93,8 +95,15 @@ def row_norm_backward(
         n = load_parts(x, x_edge, row, live, parts, PEEL, COMPUTE)
         grad_edge = load_edge(grad, row + step, rows, parts, PEEL)
         x_edge = load_edge(x, row + step, rows, parts, PEEL)
-        mean, rstd = load_vector(means, row, live, COMPUTE), load_vector(rstds, row, live, COMPUTE)
-        n = [(value - mean) * rstd for value in n]
+        if means is not None:
+            mean = load_vector(means, row, live, COMPUTE)
+            n = [value - mean for value in n]
+        rstd = load_vector(rstds, row, live, COMPUTE)
+        n = [value * rstd for value in n]
+        if GATE is not None:
+            y = n if weight is None else [n[i] * weights[i] for i in PARTS]
+            y = y if bias is None else [y[i] + biases[i] for i in PARTS]
+            g = [GATE(gate, g[i], y[i], row, live, offset + i * COLUMNS, parts[i][0], parts[i][1]) for i in PARTS]
         if weight_shares is not None:
             d_weight = [d_weight[i] + g[i] * n[i] for i in PARTS]
         if bias_shares is not None:
@@ -102,13 +111,13 @@ def row_norm_backward(
         if d_x is not None:
             if weight is not None:
                 g = [g[i] * weights[i] for i in PARTS]
-            if WIDE:
-                level, slope = tl.load(row_sums + 2 * row, live, 0), tl.load(row_sums + 2 * row + 1, live, 0)
-            else:
-                level, slope = row_sum(g), row_sum([g[i] * n[i] for i in PARTS])
-            level, slope = level * per_column, slope * per_column
+            slope = tl.load(row_sums + 2 * row + 1, live, 0) if WIDE else row_sum([g[i] * n[i] for i in PARTS])
+            slope *= per_column
+            if means is not None:
+                level = (tl.load(row_sums + 2 * row, live, 0) if WIDE else row_sum(g)) * per_column
+                g = [value - level for value in g]
             for i in tl.static_range(len(parts)):
-                store_part(d_x, (g[i] - level - n[i] * slope) * rstd, row, live, parts, i, PEEL)
+                store_part(d_x, (g[i] - n[i] * slope) * rstd, row, live, parts, i, PEEL)
 
     if weight_shares is not None:
         store_shares(weight_shares + program * width, d_weight, parts)
@@ -116,84 +125,23 @@ def row_norm_backward(
         store_shares(bias_shares + program * width, d_bias, parts)
 
 
-@jit
-def wide_row_sums(
-    grad: tl.tuple,
-    x: tl.tuple,
-    weight: tl.tuple,
-    means: tl.tuple,
-    rstds: tl.tuple,
-    sums: tl.tensor,
-    width: tl.tensor,
-    segment: tl.tensor,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> None:
-    """sum(h) and sum(h * n) over each segment of each row."""
-    COMPUTE: tl.constexpr = sums.dtype.element_ty
-    # Last rows first, so that the next launch starts on what is still in cache.
-    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX)
-    segments = tl.cdiv(width, segment)
-    row, start = program // segments, program % segments * segment
-    mean, rstd = load_vector(means, row, row >= 0, COMPUTE), load_vector(rstds, row, row >= 0, COMPUTE)
-    level = tl.zeros((COLUMNS,), COMPUTE)
-    slope = tl.zeros((COLUMNS,), COMPUTE)
-    for first in range(start, tl.minimum(start + segment, width), COLUMNS):
-        column = first + tl.arange(0, COLUMNS)
-        h = tl.load(grad[0] + offsets(grad, (row, column)), column < width, 0).to(COMPUTE)
-        n = (tl.load(x[0] + offsets(x, (row, column)), column < width, 0).to(COMPUTE) - mean) * rstd
-        if weight is not None:
-            h *= load_vector(weight, column, column < width, COMPUTE)
-        level += h
-        slope += h * n
-    tl.store(sums + 2 * program, tl.sum(level))
-    tl.store(sums + 2 * program + 1, tl.sum(slope))
-
-
-@jit
-def add_shares(
-    shares: tl.tuple,
-    outputs: tl.tuple,
-    count: tl.tensor,
-    width: tl.tensor,
-    COUNT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    WHICH: tl.tuple,
-    INDEX: tl.constexpr,
-) -> None:
-    """Column sums of several matrices in one launch."""
-    column = tl.program_id(0).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    totals = [tl.zeros((COUNT, COLUMNS), matrix.dtype.element_ty) for matrix in shares]
-    for first in range(0, count, COUNT):
-        row = first + tl.arange(0, COUNT)[:, None].to(INDEX)
-        live = (row < count) & (column < width)
-        totals = [totals[i] + tl.load(shares[i] + (row * width + column), live, 0) for i in WHICH]
-    for i in tl.static_range(len(outputs)):
-        store_shares(outputs[i], (totals[i],), ((column, column < width),))
-
-
 @remembered
-def backward_tile(device: Device, width: int, itemsize: int, peeled: int) -> RowTile:
-    """A tile narrower than `width` means that rows do not fit in registers."""
+def backward_tile(device: Device, width: int, itemsize: int, peeled: int, gated: bool) -> RowTile:
+    """A tile narrower than `width` means that rows do not fit in registers. A gate's tensors take half of those."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
-    if width > (12288 if itemsize == 2 and peeled == 1 else 32768 // max(4, itemsize)):
-        return RowTile(2, 128 * vector, 128).prefetching(device, 2, 128 * vector, 2 * itemsize)
+    vectors, column_bytes = (2, 3 * itemsize) if gated else (4, 2 * itemsize)
+    if width > (12288 if itemsize == 2 and peeled == 1 and not gated else 8192 * vectors // max(4, itemsize)):
+        return RowTile(vectors // 2, 128 * vector, 128).prefetching(device, 8 // vectors, 128 * vector, column_bytes)
     if columns <= 128:
-        tile = RowTile(512 * vector // columns, columns, 256)
+        tile = RowTile(128 * vectors * vector // columns, columns, 256)
     else:
+        most = 512 if 6144 < width <= 8192 and peeled == 1 else 256 if width > 1024 * vectors else 128
         # No more threads than vectors in a row, or the compiler moves every tile into the layout of the weights.
-        threads = min(512 if 6144 < width <= 8192 and peeled == 1 else 256 if width > 4096 else 128, columns // vector)
-        tile = spanning(max(1, 4 * vector * min(128, threads) // columns), width, threads, vector)
+        threads = min(most, columns // vector)
+        tile = spanning(max(1, vectors * vector * min(128, threads) // columns), width, threads, vector)
     # Each further program adds its share of the column sums to the traffic.
-    resident = max(1, 256 // tile.threads) if width * itemsize < 4096 or peeled > 1 else 1
-    return tile.prefetching(device, resident, width, 2 * itemsize)
-
-
-@remembered
-def shares_tile(device: Device, width: int) -> RowTile:
-    """About one program for each multiprocessor, with most of its shares in one load."""
-    columns = min(1024, max(8, power_of_two(cdiv(width, device.multiprocessors))))
-    return RowTile(min(256, 4096 // columns), columns, 256)
+    resident = max(1, 1024 // vectors // tile.threads) if width * itemsize < 4096 or peeled > 1 else 1
+    return tile.prefetching(device, resident, width, column_bytes)
 
 
 def row_norm_gradients(
@@ -202,89 +150,52 @@ def row_norm_gradients(
     x: Tensor,
     axis: int,
     weight: Tensor | None,
-    means: Tensor,
+    means: Tensor | None,
     rstds: Tensor,
     d_x: Tensor | None,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
+    gate: Gate = NO_GATE,
+    bias: Tensor | None = None,
 ) -> None:
-    """Fill whichever of the contiguous outputs are given."""
-    device, itemsize, compute = plan.device, x.dtype.itemsize, compute_type(x.dtype)
+    """Fill whichever of the contiguous outputs are given.
+
+    A gate's function takes (its arguments, g, y, row, live, first column, columns, mask), and returns the gradient of
+    the norm's own result y. Only y needs the `bias`. It is None in a first pass, which must write nothing.
+    """
+    device, compute, gated = plan.device, compute_type(x.dtype), gate is not NO_GATE
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    peeled = peel_of(width, [x, grad])
-    tile = backward_tile(device, width, itemsize, peeled)
+    peeled = 1 if gated else peel_of(width, [x, grad])
+    tile = backward_tile(device, max(width, gate.least_width), x.dtype.itemsize, peeled, gated)
     blocks = cdiv(width, tile.columns * tile.parts)
+    peeled = peeled if blocks == 1 else 1
     if d_x and needs_staging(x, axis, tile.rows):
         x = staged(plan, x, d_x)
-    elif d_x and needs_staging(grad, axis, tile.rows):
+    elif d_x and needs_staging(grad, axis, tile.rows) and grad.dtype == d_x.dtype:
         grad = staged(plan, grad, d_x)
-    peeled = peeled if blocks == 1 else 1
-    index = index_type(grad, x, means, rstds, weight or x)
+    index = index_type(grad, x, means or x, rstds, weight or x, bias or x, *gate.tensors)
     inputs = as_matrix(grad, axis), as_matrix(x, axis), as_vector(weight), as_vector(means), as_vector(rstds)
 
     row_sums = None
     if blocks > 1 and d_x:
-        wide = wide_tile(itemsize)
-        segment = segment_length(device, rows, width, wide.columns)
-        row_sums = plan.allocate(compute, (rows, cdiv(width, segment), 2))
-        extent = integer(width, x.vector), integer(segment, x.vector), wide.columns, index
-        plan.launch(wide_row_sums, row_sums.numel // 2, *inputs, row_sums, *extent, threads=wide.threads)
-        if segment < width:
+        row_sums = sum_gradients(plan, inputs, rows, width, index, gate)
+        if row_sums.shape[1] > 1:
             row_sums = reduce_dims(plan, row_sums, [1], False, compute)
 
     outputs = [out for out in (d_weight, d_bias) if out]
-    programs = sharing_programs(plan, tile, x, rows, width, peeled, outputs)
+    filling = max(1, tile.programs(device, rows * blocks, peeled) // blocks)
+    programs = sharing_programs(x, filling, cdiv(rows, tile.rows), outputs, peeled)
     shares = allocate_shares(plan, programs, outputs)
     plan.launch(
         row_norm_backward,
         programs * blocks,
         *inputs,
-        row_sums,
-        d_x and as_matrix(d_x, axis),
-        d_weight and shares[0],
-        d_bias and shares[-1],
-        row_count(rows, axis, x, grad),
-        integer(width, x.vector),
-        real(1 / width, compute),
-        *tile.constants(peeled),
-        blocks > 1,
-        index,
+        *(as_vector(bias), gate.arguments, gate.function, row_sums),
+        *(d_x and as_matrix(d_x, axis), d_weight and shares[0], d_bias and shares[-1]),
+        *(row_count(rows, axis, x, grad), integer(width, x.vector), real(1 / width, compute)),
+        *(*tile.constants(peeled), blocks > 1, index),
         threads=tile.threads,
         # With one column, h - mean(h) must be zero, not the rounding error of h that a fused product would leave.
         fuse_multiply_add=width > 1,
     )
     sum_shares(plan, shares, outputs)
-
-
-def sharing_programs(
-    plan: Plan, tile: RowTile, x: Tensor, rows: int, width: int, peeled: int, outputs: Sequence[Tensor]
-) -> int:
-    """How many programs share each block of columns: enough to fill the device and to keep the sums accurate."""
-    blocks = cdiv(width, tile.columns * tile.parts)
-    programs = max(1, tile.programs(plan.device, rows * blocks, peeled) // blocks)
-    if outputs:
-        chain = MAX_CHAIN * (256 if outputs[0].dtype in HALVES else 2)
-        share_bytes = len(outputs) * width * compute_type(x.dtype).itemsize
-        waves = cdiv(rows, programs * tile.rows * chain)
-        programs = min(programs * waves, scratch_limit(x) // share_bytes)
-    return max(peeled, programs - programs % peeled)
-
-
-def allocate_shares(plan: Plan, programs: int, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Where the programs put their shares of each output. A single program writes the outputs themselves."""
-    if programs == 1 or not outputs:
-        return outputs
-    width = outputs[0].numel
-    size = cdiv(programs * width, 4) * 4
-    scratch = plan.allocate(compute_type(outputs[0].dtype), (len(outputs) * size,))
-    return [scratch.view((programs, width), (width, 1), i * size) for i in range(len(outputs))]
-
-
-def sum_shares(plan: Plan, shares: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    if shares is not outputs:
-        count, width = shares[0].shape
-        tile = shares_tile(plan.device, width)
-        extent = integer(count), integer(width, shares[0].vector), tile.rows, tile.columns
-        constants = tuple(range(len(outputs))), index_type(shares[0])
-        programs = cdiv(width, tile.columns)
-        plan.launch(add_shares, programs, tuple(shares), tuple(outputs), *extent, *constants, threads=tile.threads)

@@ -114,15 +114,31 @@ def load_vector(vector: tl.tuple, index: tl.tensor, mask: tl.tensor, COMPUTE: tl
 
 @jit
 def row_sum(values: tl.tuple) -> tl.tensor:
-    """Parts of one shape are added first, since it is the sum across threads that takes time."""
+    """Over all but the first axis. Parts of one shape are added first, since summing across threads takes the time."""
     alike = values[0]
-    total = tl.zeros((alike.shape[0], 1), alike.dtype)
+    if len(alike.shape) == 3:
+        alike = tl.sum(alike, 2, keep_dims=True)
+    total = 0
     for i in tl.static_range(1, len(values)):
         if values[i].shape[1] == alike.shape[1]:
             alike += values[i]
         else:
             total += tl.sum(values[i], 1, keep_dims=True)
     return total + tl.sum(alike, 1, keep_dims=True)
+
+
+class Gate(NamedTuple):
+    """An elementwise step fused onto a row norm: a Triton function, which the kernels call on each tile."""
+
+    arguments: tuple[Any, ...] | None
+    function: Any
+    tensors: Sequence[Tensor] = ()
+    """Those that it addresses."""
+    least_width: int = 1
+    """Of a tile."""
+
+
+NO_GATE = Gate(None, None)
 
 
 class RowTile(NamedTuple):

@@ -54,6 +54,26 @@ def copy_strides(tensor: Tensor) -> Sequence[int]:
     return _packed_strides(tensor.shape, _fastest_first(tensor.shape, [tensor.strides]))
 
 
+def channels_last_strides(tensor: Tensor) -> Sequence[int] | None:
+    """The packed strides of that format, if PyTorch takes the tensor's own to suggest it."""
+    shape, strides = tensor.shape, tensor.strides
+    if len(shape) not in (4, 5) or not strides[1]:
+        return None
+    order, reach = (1, *range(len(shape) - 1, 1, -1), 0), 0
+    for dim in order:
+        if strides[dim] < reach or (dim == 0 and reach == strides[1]):
+            return None
+        reach = strides[dim] * shape[dim]
+    return _packed_strides(shape, order)
+
+
+def lies_as(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """Whether it has these strides in every dimension longer than 1."""
+    return tensor.strides == strides or all(
+        [size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.strides, strides, strict=True)]
+    )
+
+
 def is_dense(tensor: Tensor | Scalar) -> bool:
     return _is_packed(tensor, sorted(range(len(tensor.shape)), key=tensor.strides.__getitem__))
 

@@ -18,7 +18,6 @@ from xpu_extension._launchers.cpp import CppLauncher
 from xpu_extension._launchers.cpp_build import BuildError, load_launcher
 from xpu_extension._launchers.cuda_driver import Function, addresses_of
 from xpu_extension._launchers.variant import kinds
-from xpu_extension._private.torch_api import destroy_library
 from xpu_extension._private.triton_interpreter import interpret
 
 NAMES = ("python", "cpp")
@@ -112,4 +111,6 @@ def unregister():
     while _registration._registrations:
         _, registration = _registration._registrations.popitem()
         assert registration.users == 0
-        destroy_library(registration.library)
+        _registration._destroy(registration.libraries)
+    while _registration._custom:
+        _registration._destroy(_registration._custom.popitem()[1])

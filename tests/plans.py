@@ -23,7 +23,7 @@ class _Planner(TorchDispatchMode):
         # A mode sees whole-tensor reductions before they turn into their `dim` overloads.
         if func is torch.ops.aten.sum.default:
             func, args = torch.ops.aten.sum.dim_IntList, (*args, [])
-        if op := OPS.get(func.name().removeprefix("aten::")):
+        if op := OPS.get(func.name().partition("::")[2]):
             signature = Signature(op)
             self.plans.append(signature.plan(signature.complete(args, kwargs), self.device, META))
         return func(*args, **kwargs)

@@ -28,8 +28,10 @@ class Block:
     closed: bool = False
     cpp_state: object = None
     """The C++ launcher's settings and counts. It reads this slot and `closed` from memory, without the GIL."""
+    launcher: object = None
+    """The Python launcher, if that serves the block."""
     counts: defaultdict[Outcome, int] = field(init=False)
-    """The Python launcher's counts."""
+    """Its counts."""
 
 
 _default = Block()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ._backend import describe_device
-from ._private.torch_api import has_names, overload_of, schema_of
+from ._private.torch_api import has_names, overload_of, schema_of, view_flags_reader
 from .ops.plan import VECTOR_BYTES, Decline, Device, Plan, Scalar, Tensor, Unsupported
 from .ops.registry import Op
 
@@ -30,6 +30,8 @@ class Role(enum.IntEnum):
     """Its value."""
 
 
+_LAZY = "lazily negated, conjugated or zero tensor"
+_TENSORS, _CONSTANT = Role.TENSORS, Role.CONSTANT
 _ROLES = {"Tensor": Role.TENSOR, "List[Tensor]": Role.TENSORS, "number": Role.SCALAR, "float": Role.SCALAR}
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
 
@@ -48,10 +50,12 @@ class Signature:
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.overload = overload_of(op.overload)
+        self.overload = overload_of(op.namespace, op.overload)
+        self.view_flags = view_flags_reader(self.overload)
         arguments = schema_of(self.overload).arguments
         self.positions = {argument.name: position for position, argument in enumerate(arguments)}
         self.defaults = [argument.default_value for argument in arguments]
+        self._may_be_empty = [argument.name in op.may_be_empty for argument in arguments]
         self.roles = [
             Role.CONSTANT if argument.name in op.keyed else _ROLES.get(_unwrapped(str(argument.type)), Role.CONSTANT)
             for argument in arguments
@@ -78,13 +82,13 @@ class Signature:
         """Plan the call for `device`, on which tensors at `place` are taken to lie. Raises `Decline`."""
         slots = itertools.count()
         arguments: list[Any] = []
-        for role, value in zip(self.roles, values, strict=True):
-            if role is Role.CONSTANT or value is None:
+        for role, value, may_be_empty in zip(self.roles, values, self._may_be_empty, strict=True):
+            if role is _CONSTANT or value is None:
                 arguments.append(tuple(value) if isinstance(value, list) else value)
-            elif role is Role.TENSORS:
-                arguments.append([_describe(item, next(slots), place) for item in value])
+            elif role is _TENSORS:
+                arguments.append([self._describe(item, next(slots), place, may_be_empty) for item in value])
             else:
-                arguments.append(_describe(value, next(slots), place))
+                arguments.append(self._describe(value, next(slots), place, may_be_empty))
         plan = Plan(device, next(slots))
         results = self.op.planner(plan, *arguments)
         plan.results = results if isinstance(results, tuple) else (results,)
@@ -98,23 +102,23 @@ class Signature:
                     return self.plan(values, describe_device(place), place), place
         raise Decline("no tensor on the device")
 
+    def _describe(self, value: Any, slot: int, place: torch.device, may_be_empty: bool) -> Tensor | Scalar:
+        if not isinstance(value, torch.Tensor):
+            return Scalar(slot, _NUMBER_DTYPES.get(type(value)) or torch.get_default_dtype(), wrapped=True)
+        shape, address = value.shape, value.data_ptr()
+        if 0 in shape:
+            if not may_be_empty:
+                raise Decline("empty tensor")
+        elif not (address or value.is_meta):
+            raise Decline(_LAZY)
+        if self.view_flags and self.view_flags(value):
+            raise Unsupported("named tensor") if has_names and has_names(value) else Decline(_LAZY)
+        if value.device == place:
+            return Tensor(slot, value.dtype, shape, value.stride(), address % VECTOR_BYTES == 0)
+        if shape or not value.is_cpu:
+            raise Decline("tensors on different devices")
+        return Scalar(slot, value.dtype, wrapped=False)
+
 
 def _unwrapped(name: str) -> str:
     return name.removeprefix("Optional[").removesuffix("]") if name.startswith("Optional[") else name
-
-
-def _describe(value: Any, slot: int, place: torch.device) -> Tensor | Scalar:
-    if not isinstance(value, torch.Tensor):
-        return Scalar(slot, _NUMBER_DTYPES.get(type(value)) or torch.get_default_dtype(), wrapped=True)
-    shape, address = value.shape, value.data_ptr()
-    if 0 in shape:
-        raise Decline("empty tensor")
-    if value.is_neg() or value.is_conj() or not (address or value.is_meta):
-        raise Decline("lazily negated, conjugated or zero tensor")
-    if has_names and has_names(value):
-        raise Unsupported("named tensor")
-    if value.device == place:
-        return Tensor(slot, value.dtype, shape, value.stride(), address % VECTOR_BYTES == 0)
-    if shape or not value.is_cpu:
-        raise Decline("tensors on different devices")
-    return Scalar(slot, value.dtype, wrapped=False)

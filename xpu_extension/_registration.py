@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
 from ._backend import Backend
 from ._launchers.choice import Launcher, choose_launcher
-from ._private.torch_api import destroy_library, is_only_thread
+from ._private.torch_api import destroy_library, has_kernel, hide_from_dynamo, is_only_thread
+
+if TYPE_CHECKING:
+    from .ops.registry import Op
 
 
 @dataclass(slots=True)
 class _Registration:
     launcher: Launcher
-    library: torch.library.Library
+    libraries: list[torch.library.Library]
     users: int = 0
 
 
 _lock = threading.RLock()
 _registrations: dict[Backend, _Registration] = {}
+_custom: dict[Backend, list[torch.library.Library]] = {}
+_stand_ins: list[torch.library.Library] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -29,9 +36,7 @@ if hasattr(os, "register_at_fork"):
 
 def acquire(backend: Backend, strict: bool) -> Launcher:
     """Returns the launcher that is installed."""
-    # Chosen outside the lock, since it may take a build.
-    known = _registrations.get(backend)
-    launcher = known.launcher if known else choose_launcher(backend, strict)
+    launcher = _launcher_for(backend, strict)
     with _lock:
         registration = _registrations.get(backend) or _register(backend, launcher)
         registration.users += 1
@@ -44,7 +49,7 @@ def release(backend: Backend) -> None:
         registration = _registrations[backend]
         registration.users -= 1
         if not registration.users and is_only_thread():
-            destroy_library(_registrations.pop(backend).library)
+            _destroy(_registrations.pop(backend).libraries)
 
 
 def launchers() -> list[Launcher]:
@@ -52,11 +57,60 @@ def launchers() -> list[Launcher]:
         return [registration.launcher for registration in _registrations.values()]
 
 
+def serve_custom_ops(backend: Backend) -> None:
+    """On a GPU our own ops run their kernels with or without a block, so these are installed for good."""
+    from .ops import OPS
+
+    launcher = _launcher_for(backend, strict=False)
+    with _lock:
+        if backend not in _custom:
+            _custom[backend] = _install(launcher, [op for op in OPS.values() if op.is_custom])
+
+
+def serves_custom_ops(backend: Backend) -> bool:
+    return backend in _custom
+
+
+def _launcher_for(backend: Backend, strict: bool) -> Launcher:
+    """Call this without the lock, since it may take a build."""
+    known = _registrations.get(backend)
+    return known.launcher if known else choose_launcher(backend, strict)
+
+
 def _register(backend: Backend, launcher: Launcher) -> _Registration:
-    library = torch.library.Library("aten", "IMPL")
+    registration = _registrations[backend] = _Registration(launcher, _install(launcher, _ops_for(backend)))
+    return registration
+
+
+def _ops_for(backend: Backend) -> list[Op]:
+    """An op that PyTorch has no kernel for on this device, such as cuDNN's on the CPU, is never called there."""
+    from .ops import OPS
+
+    ops = []
+    for op in OPS.values():
+        if op.is_custom and not backend.interpreted:
+            continue
+        if not has_kernel(op.namespace, op.overload, backend.dispatch_key):
+            if op.stand_in is None:
+                continue
+            # A backward pass may need it long after the last block, so it is never removed.
+            _stand_ins.append(torch.library.Library(op.namespace, "IMPL"))
+            _stand_ins[-1].impl(op.overload, hide_from_dynamo(op.stand_in), backend.dispatch_key)
+        ops.append(op)
+    return ops
+
+
+def _install(launcher: Launcher, ops: Sequence[Op]) -> list[torch.library.Library]:
+    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in {op.namespace for op in ops}}
     try:
-        launcher.install(library)
+        for op in ops:
+            launcher.install(op.overload, libraries[op.namespace])
     except BaseException:
-        destroy_library(library)
+        _destroy(libraries.values())
         raise
-    return _registrations.setdefault(backend, _Registration(launcher, library))
+    return list(libraries.values())
+
+
+def _destroy(libraries: Iterable[torch.library.Library]) -> None:
+    for library in libraries:
+        destroy_library(library)

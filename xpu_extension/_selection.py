@@ -24,6 +24,13 @@ def all_overloads() -> frozenset[str]:
     return frozenset().union(*_overloads_by_name().values())
 
 
+@functools.cache
+def _custom_overloads() -> frozenset[str]:
+    from .ops import OPS
+
+    return frozenset(op.overload for op in OPS.values() if op.is_custom)
+
+
 def registered_ops() -> list[str]:
     """Every name that `include` and `exclude` accept: the ATen overloads, and the names that users know them by."""
     return sorted(_overloads_by_name())
@@ -37,7 +44,8 @@ def counted_under(name: object) -> list[str]:
 
 
 def select(include: Names, exclude: Names) -> frozenset[str]:
-    chosen = all_overloads() if include is None else _resolve(include, "include")
+    """A call of one of our own ops asks for its kernel, so `include` need not name it."""
+    chosen = all_overloads() if include is None else _resolve(include, "include") | _custom_overloads()
     return chosen if exclude is None else chosen - _resolve(exclude, "exclude")
 
 

@@ -55,7 +55,7 @@ def _compile(index):
 
 
 def measure(sweep, candidate, sets):
-    for override in choose_launcher(choose_backend(None)).overrides:
+    for override in choose_launcher(choose_backend(None)).overrides.values():
         override.forget_plans()
     try:
         with standing_in(sweep, candidate), xpu_extension.use_open_triton(strict=True):

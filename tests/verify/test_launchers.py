@@ -23,7 +23,7 @@ from xpu_extension.ops.registry import register
 
 
 def plan_count(launcher):
-    return sum(override.plan_count() for override in launcher.overrides)
+    return sum(override.plan_count() for override in launcher.overrides.values())
 
 
 @each(CASES)

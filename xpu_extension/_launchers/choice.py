@@ -6,7 +6,6 @@ import functools
 import os
 import sysconfig
 import threading
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -23,12 +22,11 @@ _lock = threading.Lock()
 
 class Launcher(Protocol):
     name: str
+    backend: Backend
+    overrides: dict[str, Any]
+    """By overload. These outlive a registration, and so do the plans that they hold."""
 
-    @property
-    def overrides(self) -> Sequence[Any]:
-        """These outlive a registration, and so do the plans that they hold."""
-
-    def install(self, library: torch.library.Library) -> None: ...
+    def install(self, overload: str, library: torch.library.Library) -> None: ...
 
     def attach(self, block: Block) -> Totals:
         """Prepare to serve the block. Returns what reads its counts."""

@@ -38,11 +38,10 @@ class CppLauncher:
         self._lock = threading.Lock()
         self._hits = functools.lru_cache(maxsize=64)(lambda overloads: list(map(self._number, overloads)))
         module.connect(THREAD_STATE_KEY, vars(Block)["closed"], vars(Block)["cpp_state"], StrictError)
-        self.overrides = [self._override(Signature(op)) for op in OPS.values()]
+        self.overrides = {name: self._override(Signature(op)) for name, op in OPS.items()}
 
-    def install(self, library: torch.library.Library) -> None:
-        for override in self.overrides:
-            override.install(native_library(library))
+    def install(self, overload: str, library: torch.library.Library) -> None:
+        self.overrides[overload].install(native_library(library))
 
     def attach(self, block: Block) -> Totals:
         block.cpp_state = self._module.new_block(self._hits(block.overloads), block.strict)
@@ -67,9 +66,12 @@ class CppLauncher:
         outcomes = [self._number(outcome) for outcome in (name, (name, OUT_OF_RANGE), (name, OVERLAP))]
         packet, _, overload = name.partition(".")
         planner = functools.partial(self._plan, signature, outcomes[0])
-        device_type, addresses = self.backend.type, self._driver.addresses
+        without_block = None
+        if signature.op.is_custom and not self.backend.interpreted:
+            without_block = self._module.new_block(outcomes[:1], False)
         return self._module.Override(
-            f"aten::{packet}", overload, device_type, addresses, signature.roles, outcomes, MAX_PLANS, planner
+            *(f"{signature.op.namespace}::{packet}", overload, self.backend.type, self._driver.addresses),
+            *(signature.roles, outcomes, MAX_PLANS, planner, without_block),
         )
 
     @hide_from_dynamo

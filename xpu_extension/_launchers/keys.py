@@ -6,14 +6,13 @@ from typing import Any
 import torch
 
 from .._planning import Role, Signature
-from .._private.torch_api import view_flags_reader
 from ..ops.plan import VECTOR_BYTES
 
 _NOT_TENSORS = frozenset([type(None), bool, int, float, complex])
 
 
 def key_readers(signature: Signature) -> list[Callable[[Any], Hashable]]:
-    flags = view_flags_reader(signature.op.overload)
+    flags = signature.view_flags
 
     def tensor(value: torch.Tensor) -> Hashable:
         if type(value) in _NOT_TENSORS:

@@ -33,21 +33,20 @@ class PythonLauncher:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.overrides = [Override(op, backend) for op in OPS.values()]
-        self._installed_before = False
+        self.overrides = {name: Override(op, self) for name, op in OPS.items()}
+        self._warned = False
 
-    def install(self, library: torch.library.Library) -> None:
+    def install(self, overload: str, library: torch.library.Library) -> None:
         # The dispatcher warns of the first override only. Changing the filters each time would repeat other warnings.
         with contextlib.ExitStack() as stack:
-            if not self._installed_before:
+            if not self._warned:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "Warning only once for all operators", UserWarning)
-            for override in self.overrides:
-                override.install(library)
-        self._installed_before = True
+            self.overrides[overload].install(library)
+        self._warned |= not OPS[overload].is_custom
 
     def attach(self, block: Block) -> Totals:
-        block.counts = defaultdict(int)
+        block.counts, block.launcher = defaultdict(int), self
         return block.counts.copy
 
     def set_default(self, block: Block) -> None:
@@ -61,9 +60,13 @@ class _Served(NamedTuple):
 
 
 class Override:
-    def __init__(self, op: Op, backend: Backend) -> None:
+    def __init__(self, op: Op, launcher: PythonLauncher) -> None:
         self.name = op.overload
-        self.backend = backend
+        self.launcher, self.backend = launcher, launcher.backend
+        self._without_block = None
+        if op.is_custom and not self.backend.interpreted:
+            self._without_block = Block(self.backend, frozenset([self.name]))
+            launcher.attach(self._without_block)
         self.signature = Signature(op)
         self._readers = key_readers(self.signature)
         self._plans: dict[Hashable, _Served | Refusal] = {}
@@ -80,8 +83,9 @@ class Override:
 
     @hide_from_dynamo
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        block = current()
-        if block.backend is not self.backend or self.name not in block.overloads or state.falling_back:
+        deciding = current()
+        block = deciding if deciding.launcher is self.launcher else self._without_block
+        if block is None or self.name not in block.overloads or state.falling_back:
             return self._native(args, kwargs)
         values = self.signature.complete(args, kwargs) if kwargs else args
         key = (_default_dtype(), *map(_apply, self._readers, values))

@@ -78,9 +78,13 @@ def native_library(library: torch.library.Library) -> Any:
     return library.m
 
 
-def overload_of(name: str) -> Any:
+def overload_of(namespace: str, name: str) -> Any:
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def has_kernel(namespace: str, name: str, dispatch_key: str) -> bool:
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"{namespace}::{name}", dispatch_key)
 
 
 def schema_of(overload: Any) -> torch.FunctionSchema:
@@ -95,12 +99,10 @@ def key_set_of(dispatch_key: str) -> Any:
     return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key))
 
 
-def view_flags_reader(overload: str) -> Callable[[torch.Tensor], Any] | None:
+def view_flags_reader(overload: Any) -> Callable[[torch.Tensor], Any] | None:
     """Reads those of a tensor's flags that can reach this op. For most ops the dispatcher resolves the lazy ones."""
-    if any(
-        torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key) for key in ("Negative", "Conjugate")
-    ):
-        return lambda tensor: (tensor.is_neg(), tensor.is_conj(), has_names and has_names(tensor))
+    if any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in ("Negative", "Conjugate")):
+        return lambda tensor: tensor.is_neg() + 2 * tensor.is_conj() + 4 * bool(has_names and has_names(tensor))
     return has_names
 
 

@@ -29,6 +29,7 @@ struct Override {
   std::vector<Role> roles;
   size_t hit, out_of_range, overlap, max_plans;
   py::object planner;
+  SharedBlock without_block;  // serves an op of our own where no block does
 
   // Held for a lookup or an insertion only, and never while waiting for the GIL.
   std::mutex mutex;
@@ -65,7 +66,8 @@ struct Kernel final : c10::OperatorKernel {
   Kernel(Override& self, c10::KernelFunction native) : self(self), native(std::move(native)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    SharedBlock block = falling_back || !Py_IsInitialized() ? nullptr : blocks.current();
+    SharedBlock block;
+    if (!falling_back && Py_IsInitialized() && !(block = blocks.current())) block = self.without_block;
     if (!block || !block->serves[self.hit]) return native.callBoxed(op, keys, stack);
 
     const size_t count = self.roles.size();
@@ -153,13 +155,13 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
   py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override", py::module_local())
       .def(py::init([](const std::string& name, const std::string& overload, const std::string& device_type,
                        std::array<uintptr_t, 5> functions, const std::vector<int>& roles,
-                       std::array<size_t, 3> outcomes, size_t max_plans, py::object planner) {
+                       std::array<size_t, 3> outcomes, size_t max_plans, py::object planner, py::handle without_block) {
         Driver driver;
         static_assert(sizeof driver == sizeof functions);
         std::memcpy(&driver, functions.data(), sizeof driver);
         auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
         auto* made = new Override{
-            op, c10::Device(device_type).type(), driver, {}, outcomes[0], outcomes[1], outcomes[2], max_plans, planner};
+            op, c10::Device(device_type).type(), driver, {}, outcomes[0], outcomes[1], outcomes[2], max_plans, planner, state_in(without_block.ptr())};
         for (int role : roles) made->roles.push_back(static_cast<Role>(role));
         return made;
       }))

@@ -1,0 +1,54 @@
+"""What the norms have in common in checking their arguments."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .dtypes import HALVES
+from .plan import Plan, Tensor, Unsupported, require
+
+
+def normalised_axis(x: Tensor, shape: Sequence[int]) -> int:
+    axis = len(x.shape) - len(shape)
+    require(len(shape) > 0 and axis >= 0 and x.shape[axis:] == shape)
+    return axis
+
+
+def parameter_dtype(
+    plan: Plan, x: Tensor, shape: Sequence[int], parameters: Sequence[Tensor | None], may_be_fp32: bool
+) -> torch.dtype:
+    """Each parameter must have this shape. Their one dtype is the input's, or perhaps fp32 beside a half input."""
+    require(isinstance(x, Tensor))
+    dtype = None
+    for parameter in parameters:
+        if parameter:
+            require(parameter.shape == shape)
+            require_dtype(parameter, dtype := dtype or parameter.dtype)
+    plan.device.require_dtypes(x.dtype)
+    require(x.dtype.is_floating_point)
+    if dtype is not None and not (may_be_fp32 and dtype == torch.float32 and x.dtype in HALVES):
+        require_dtype(x, dtype)
+    return dtype or x.dtype
+
+
+def require_dtype(tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.dtype != dtype:
+        raise Unsupported("mixed dtypes")
+
+
+def check_saved(grad: Tensor, x: Tensor, count: int, dtype: torch.dtype, *statistics: Tensor) -> None:
+    require(grad.shape == x.shape)
+    for saved in statistics:
+        require(isinstance(saved, Tensor) and saved.numel == count)
+        require_dtype(saved, dtype)
+    require_dtype(grad, x.dtype)
+
+
+def allocate_gradients(plan: Plan, sources: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """A contiguous gradient for each source that is wanted."""
+    require(len(sources) == len(wanted))
+    gradients: list[Tensor | None] = []
+    for source, needed in zip(sources, wanted, strict=True):
+        require(source is not None or not needed)
+        gradients.append(plan.allocate(source.dtype, source.shape) if source and needed else None)
+    return gradients

@@ -1,0 +1,73 @@
+"""How group norm and instance norm see a tensor: as groups of channels, each channel a plane of elements."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from .addressing import dims_of, merge, operand, power_of_two
+from .language import jit, tl
+from .plan import VECTOR_BYTES, Tensor, integer, remembered
+
+
+@jit
+def tile_indices(first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    group = first + tl.arange(0, GROUPS)[:, None, None]
+    channel = tl.arange(0, CHANNELS)[None, :, None].to(first.dtype)
+    return group, channel, tl.arange(0, COLUMNS)[None, None, :].to(first.dtype)
+
+
+class Planes(NamedTuple):
+    """Statistics are taken over each group of each sample. Instance norm has one sample, and one channel a group."""
+
+    samples: int
+    groups: int
+    channels: int
+    """In each group."""
+    size: int
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """(samples, channels, ...) as (samples, groups, channels, ...)."""
+        sample, channel, *rest = tensor.strides
+        shape = self.samples, self.groups, self.channels, *tensor.shape[2:]
+        return tensor.view(shape, (sample, channel * self.channels, channel, *rest))
+
+    def operand(self, tensor: Tensor) -> tuple[Any, ...]:
+        """With an axis each for the groups of all samples, the channels of a group, and the plane."""
+        tensor = self.split(tensor)
+        return operand(tensor, dims_of(tensor, 0, 2), dims_of(tensor, 2, 3), dims_of(tensor, 3))
+
+    def parameter(self, tensor: Tensor | None, plane: int = 1) -> tuple[Any, ...] | None:
+        """A value for each channel, by the groups of all samples and by the channels of a group, `plane` times each."""
+        if tensor is None:
+            return None
+        (stride,) = tensor.strides
+        groups = merge([(self.groups, self.channels * stride), (self.samples, 0)])
+        return operand(tensor, groups, merge([(plane, 0), (self.channels, stride)]) or ((1, 0),))
+
+    def extent(self, vector: int) -> tuple[Any, ...]:
+        return integer(self.channels, vector if self.size == 1 else 1), integer(self.size, vector)
+
+
+def planes_of(x: Tensor, groups: int) -> Planes:
+    return Planes(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+
+
+class GroupTile(NamedTuple):
+    groups: int
+    channels: int
+    columns: int
+    threads: int
+
+
+@remembered
+def group_tile(channels: int, size: int, itemsize: int, operands: int) -> GroupTile | None:
+    """None if a group of that many tensors does not fit in registers."""
+    channels, columns, vector = power_of_two(channels), power_of_two(size), VECTOR_BYTES // itemsize
+    elements = channels * columns
+    if elements * operands * max(4, itemsize) > 131072:
+        return None
+    # Planes narrower than a warp's load, and odd ones, are read in pieces that take more registers.
+    share = 4 * vector // operands if columns >= 32 * vector and size % vector == 0 else vector
+    threads = min(512, max(32 if share > vector else 128, elements // share))
+    return GroupTile(max(1, threads * share // elements), channels, columns, threads)
