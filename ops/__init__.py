@@ -1,6 +1,6 @@
 """Triton kernels and the planners that choose them. Importing this package registers every op."""
 
-from . import arithmetic, division, fill, group_norm, instance_norm, layer_norm, rms_norm, sums  # noqa: F401
+from . import arithmetic, division, fill, group_norm, instance_norm, layer_norm, norm_multiply_dropout, rms_norm, sums  # noqa: F401
 from .registry import OPS
 
 __all__ = ["OPS"]

@@ -6,8 +6,19 @@ print(report)
 """
 
 from ._api import disable, enable, is_enabled, use_open_triton
+from ._fused.gating import NormMultiplyDropout, norm_multiply_dropout
 from ._problems import StrictError
 from ._report import Report
 from ._selection import registered_ops
 
-__all__ = ["Report", "StrictError", "disable", "enable", "is_enabled", "registered_ops", "use_open_triton"]
+__all__ = [
+    "NormMultiplyDropout",
+    "Report",
+    "StrictError",
+    "disable",
+    "enable",
+    "is_enabled",
+    "norm_multiply_dropout",
+    "registered_ops",
+    "use_open_triton",
+]

@@ -37,9 +37,8 @@ def _open(options: _Options) -> tuple[Block, Report]:
     except Unavailable as cause:
         if options.strict:
             raise StrictError(f"xpu_extension: {cause}") from None
-        note = f"{cause}, so everything runs on PyTorch's own kernels"
-        warn_once(note)
-        return Block(), Report(note=note)
+        warn_once(cause.consequence)
+        return Block(), Report(note=cause.consequence)
     budget = Budget() if backend.interpreted and options.device is None else None
     block = Block(backend, options.overloads, options.strict, budget)
     return block, Report(_registration.acquire(backend, options.strict).attach(block))

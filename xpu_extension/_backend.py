@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 class Unavailable(Exception):
     """No Triton kernel can run. The message is the cause."""
 
+    @property
+    def consequence(self) -> str:
+        return f"{self}, so everything runs on PyTorch's own kernels"
+
 
 @dataclass(frozen=True, eq=False)
 class Backend:
