@@ -51,7 +51,10 @@ def as_case(op, hits, samples):
         sample = next(samples)
         return sample.input, sample.args, sample.kwargs
 
-    return Case(op.name, hits, lambda x, args, kwargs: op.op(x, *args, **kwargs), build)
+    def call(x, args, kwargs):
+        return op.op(x, *args, **kwargs), kwargs.get("running_mean"), kwargs.get("running_var")
+
+    return Case(op.name, hits, call, build)
 
 
 def redraws(op, device, dtype, index):

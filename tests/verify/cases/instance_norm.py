@@ -7,6 +7,7 @@ from torch import bfloat16, float16, float32, float64
 from tests.verify.cases.layer_norm import NAN
 from tests.verify.compare import Case, gradients
 from tests.verify.inputs import CHANNELS_LAST, DENSE, FLOATS, Input, optional_leaf, short_name
+from xpu_extension import is_enabled
 
 FORWARD, BACKWARD = HITS = "native_batch_norm", "native_batch_norm_backward"
 CUDNN_FORWARD, CUDNN_BACKWARD = CUDNN_HITS = "cudnn_batch_norm", "cudnn_batch_norm_backward"
@@ -41,6 +42,9 @@ def instance(
     def call(x, weight, bias, running_mean, running_var, upstream):
         with torch.backends.cudnn.flags(enabled=cudnn):
             y = function(x, running_mean, running_var, weight, bias, running != "use", 0.3, eps)
+        if not is_enabled():
+            # PyTorch's own backward can misread the strided gradient of a single sample.
+            upstream = upstream.contiguous()
         return y, running_mean, running_var, gradients(y, (x, weight, bias), upstream)
 
     weight, bias = (optional_leaf(shape[1:2], dtype, options) for options in (weight, bias))
