@@ -4,7 +4,7 @@ With y the norm's result, k the mask and s = 1 / (1 - ratio), the gradients of u
 grad * k * s * u.
 
 Each byte of the mask covers 8 columns, lowest bit first, and a row is padded to whole 32-bit words. A byte is one draw
-of Philox-4x32-10, keyed by the seed, on the counter (the byte's place in the row, the row's low word, its high word, 0).
+of Philox-4x32-7, keyed by the seed, on the counter (its place in the row, the row's low word, the row's high word, 0).
 Each half of each word that comes out, low half first, keeps its column if it is at least ratio * 65536.
 """
 
@@ -39,7 +39,8 @@ def _bits(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 def _draw(seed: tl.tensor, threshold: tl.tensor, row: tl.tensor, place: tl.tensor) -> tl.tensor:
     row, place = tl.broadcast(row.to(tl.int64), place)
     zero = tl.zeros(place.shape, tl.uint32)
-    words = tl.philox(seed, place.to(tl.uint32), row.to(tl.uint32), (row >> 32).to(tl.uint32), zero)
+    # 7 rounds, the fewest that pass BigCrush: drawing the mask is much of this kernel's arithmetic.
+    words = tl.philox(seed, place.to(tl.uint32), row.to(tl.uint32), (row >> 32).to(tl.uint32), zero, 7)
     byte = tl.zeros(place.shape, tl.int32)
     for i in tl.static_range(4):
         byte |= tl.where((words[i] & 0xFFFF).to(tl.int32) >= threshold, 1 << 2 * i, 0)
@@ -57,13 +58,13 @@ def _factor(
     mask: tl.tensor,
     COMPUTE: tl.constexpr,
 ) -> tl.tensor:
-    """u * k * s. The gate is (u, None), or (u, (mask, words in a row, scale, seed, threshold))."""
+    """u * k * s. The gate is (u, None), or (u, (mask, bytes in a row, scale, seed, threshold))."""
     factor = tl.load(gate[0][0] + offsets(gate[0], (row, column)), live & mask, 0).to(COMPUTE)
     if gate[1] is not None:
-        bytes_pointer, row_words, scale, seed, threshold = gate[1]
+        bytes_pointer, row_bytes, scale, seed, threshold = gate[1]
         place = start // 8 + tl.arange(0, column.shape[1] // 8)[None, :]
         byte = _draw(tl.load(seed), threshold, row, place)
-        tl.store(bytes_pointer + (row * row_words * 4 + place), byte.to(tl.uint8), live & (place < row_words * 4))
+        tl.store(bytes_pointer + (row * row_bytes + place), byte.to(tl.uint8), live & (place < row_bytes))
         factor *= tl.where(_bits(byte, 8), scale, 0)
     return factor
 
@@ -79,10 +80,11 @@ def _gradient(
     column: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tensor:
-    """Writes d_u and returns the gradient of y. The gate is (u, None or (mask, words in a row, scale), d_u or None)."""
+    """Writes d_u and returns the gradient of y. The gate is (u, None or (mask, bytes in a row, scale), d_u or None)."""
     if gate[1] is not None:
-        bytes_pointer, row_words, scale = gate[1]
+        bytes_pointer, row_bytes, scale = gate[1]
         # In words, because the compiler does not prefetch narrower loads.
+        row_words = row_bytes // 4
         place = start // 32 + tl.arange(0, column.shape[1] // 32)[None, :]
         pointers = bytes_pointer.to(tl.pointer_type(tl.int32)) + (row * row_words + place)
         grad *= tl.where(_bits(tl.load(pointers, live & (place < row_words), 0), 32), scale, 0)
@@ -110,7 +112,8 @@ def _mask_shape(x: Tensor) -> tuple[int, ...]:
 
 def _dropout(mask: Tensor, ratio: float, compute: torch.dtype) -> tuple[Any, ...]:
     require(0 <= ratio <= 1)
-    return mask, integer(mask.shape[-1] // 4), real(1 / (1 - ratio) if ratio < 1 else 0.0, compute)
+    # Told that rows are aligned, the compiler would store several bytes a thread, and draw each byte twice to do so.
+    return mask, integer(mask.shape[-1]), real(1 / (1 - ratio) if ratio < 1 else 0.0, compute)
 
 
 @register("norm_multiply_dropout", "norm_multiply_dropout", namespace="xpu_extension", keyed=("ratio",))

@@ -66,7 +66,7 @@ def normalise_planes(
         matrices = as_matrix(planes.split(x), 2), as_matrix(planes.split(y), 2)
         parameters = planes.parameter(weight, planes.size), planes.parameter(bias, planes.size)
         arguments = *matrices, *parameters, statistics, eps.passed_as(compute)
-        normalise_wide_rows(plan, arguments, NO_GATE, groups, width, index)
+        normalise_wide_rows(plan, arguments, NO_GATE, groups, width, index, planes.size)
         return
     plan.launch(
         plane_norm,

@@ -85,6 +85,8 @@ def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile
             across = 1
         elif rows < across and length > area:
             across = power_of_two(rows)
+    elif rows * length <= 2**15:
+        return second_tile(device, rows, length)
     else:
         across = _widened(device, min(power_of_two(kept[0][0]), 64), area, rows, length // 4)
     blocks, steps = cdiv(rows, across), cdiv(length, area // across)
@@ -94,7 +96,7 @@ def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile
 
 
 def second_tile(device: Device, rows: int, length: int) -> Tile:
-    """Partial sums are few and in cache, so narrow tiles that spread them over many programs win."""
+    """Partial sums, like any small input, are few and in cache, so narrow tiles that spread them over many programs win."""
     area = 2048
     across = _widened(device, 8, area, rows, length) if rows > 1 else 1
     return Tile(across, area // across, 256)

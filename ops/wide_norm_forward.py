@@ -15,7 +15,7 @@ from .dtypes import compute_type, convert
 from .language import jit, tl
 from .moments import inverse_deviation, pooled, record, streamed
 from .plan import Device, Plan, integer
-from .rows import Gate, RowTile
+from .rows import NO_GATE, Gate, RowTile
 
 MAX_SEGMENTS = 256
 
@@ -42,10 +42,26 @@ def segment_moments(
 
 
 @jit
-def _parameter(parameter: tl.tuple, row: tl.tensor, column: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """A row norm's parameters have a value for each column. A group norm's are a matrix."""
-    indices = (column,) if len(parameter) == 2 else (row, column)
-    return tl.load(parameter[0] + offsets(parameter, indices), live, 0)
+def _parameter(
+    parameter: tl.tuple,
+    row: tl.tensor,
+    first: tl.tensor,
+    column: tl.tensor,
+    width: tl.tensor,
+    LONG_PLANES: tl.constexpr,
+) -> tl.tensor:
+    """A row norm's parameters have a value for each column. A group norm's are a matrix, constant over each plane."""
+    if len(parameter) == 2:
+        return tl.load(parameter[0] + offsets(parameter, (column,)), column < width, 0)
+    elif LONG_PLANES:
+        # The columns lie in at most two planes.
+        early = offsets(parameter, (row, first))
+        late = offsets(parameter, (row, tl.minimum(first + column.shape[0], width) - 1))
+        is_early = offsets(parameter, (row, column)) == early
+        return tl.where(is_early, tl.load(parameter[0] + early), tl.load(parameter[0] + late))
+    else:
+        # Without a mask, the compiler loads once for each vector.
+        return tl.load(parameter[0] + tl.where(column < width, offsets(parameter, (row, column)), 0))
 
 
 @jit
@@ -64,6 +80,7 @@ def wide_norm(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
     SEGMENTS: tl.constexpr,
+    LONG_PLANES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program for each segment of a row. Without `partials` from `segment_moments`, a segment is the whole row."""
@@ -91,9 +108,9 @@ def wide_norm(
         values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy="evict_first")
         values = (values.to(COMPUTE) - mean) * rstd
         if weight is not None:
-            values *= _parameter(weight, row, column, live).to(COMPUTE)
+            values *= _parameter(weight, row, first, column, width, LONG_PLANES).to(COMPUTE)
         if bias is not None:
-            values += _parameter(bias, row, column, live).to(COMPUTE)
+            values += _parameter(bias, row, first, column, width, LONG_PLANES).to(COMPUTE)
         if GATE is not None:
             rows = row + tl.zeros((1, 1), INDEX)
             values *= tl.reshape(
@@ -119,16 +136,29 @@ def segment_length(device: Device, rows: int, width: int, columns: int) -> int:
 
 
 def normalise_wide_rows(
-    plan: Plan, arguments: tuple[Any, ...], gate: Gate, rows: int, width: int, index: torch.dtype
+    plan: Plan, arguments: tuple[Any, ...], gate: Gate, rows: int, width: int, index: torch.dtype, plane: int = 0
 ) -> None:
-    """`arguments` are those of `wide_norm` up to `eps`."""
+    """`arguments` are those of `wide_norm` up to `eps`. `plane` is a group norm's plane size."""
     source, centre = arguments[0], arguments[4][0] is not None
     x = source[0]
     tile = wide_tile(plan.device, rows, x.dtype.itemsize)
+    if 0 < plane < tile.columns or gate is not NO_GATE:
+        tile = tile._replace(stages=1)  # the compiler would prefetch a parameter or a gate for every element
     segment = segment_length(plan.device, rows, width, tile.columns)
     programs, partials = rows * cdiv(width, segment), None
     sizes = integer(width, x.vector), integer(segment, x.vector), tile.columns, tile.stages
     if segment < width:
         partials = plan.allocate(compute_type(x.dtype), (programs, 2))
         plan.launch(segment_moments, programs, source, partials, *sizes, centre, index, threads=tile.threads)
-    plan.launch(wide_norm, programs, *arguments, *gate[:2], partials, *sizes, MAX_SEGMENTS, index, threads=tile.threads)
+    plan.launch(
+        wide_norm,
+        programs,
+        *arguments,
+        *gate[:2],
+        partials,
+        *sizes,
+        MAX_SEGMENTS,
+        plane >= tile.columns,
+        index,
+        threads=tile.threads,
+    )

@@ -2,14 +2,17 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xpu_extension._launchers.variant import split
 from xpu_extension._planning import Signature
 from xpu_extension.ops import OPS
 from xpu_extension.ops.plan import Device
 
+aten = torch.ops.aten
 META = torch.device("meta")
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+WHOLE_TENSOR = {aten.sum.default: aten.sum.dim_IntList, aten.mean.default: aten.mean.dim}
 H100 = Device("cuda", multiprocessors=132, warp_size=32, shared_bytes=232448)
 
 
@@ -21,18 +24,23 @@ class _Planner(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         # A mode sees whole-tensor reductions before they turn into their `dim` overloads.
-        if func is torch.ops.aten.sum.default:
-            func, args = torch.ops.aten.sum.dim_IntList, (*args, [])
+        if func in WHOLE_TENSOR:
+            func, args = WHOLE_TENSOR[func], (*args, [])
         if op := OPS.get(func.name().partition("::")[2]):
             signature = Signature(op)
             self.plans.append(signature.plan(signature.complete(args, kwargs), self.device, META))
+        elif torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE):
+            with self:
+                return func._op_dk(COMPOSITE, *args, **kwargs)
         return func(*args, **kwargs)
 
 
 def plans_of(call, args, device=H100):
     """The plan of each overridden op that `call(*args)` reaches. Raises `Decline` if there is none."""
     args = tree_map_only(torch.Tensor, _on_meta, args)
-    with _Planner(device) as planner:
+    # Autograd would take `_fused_rms_norm` apart on the meta device, so it is left out where it is not needed.
+    trains = any(getattr(arg, "requires_grad", False) for arg in tree_leaves(args))
+    with torch.inference_mode(not trains), _Planner(device) as planner:
         call(*args)
     return planner.plans
 

@@ -5,9 +5,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tests.benchmark import cases
-from tests.benchmark.cases import CASES, Case, bf16, fp32
-from xpu_extension.ops import pointwise, reduction, row_norm_backward, row_norm_forward
-from xpu_extension.ops.addressing import cdiv
+from tests.benchmark.cases import CASES, Case, bf16, fp16, fp32
+from xpu_extension.ops import (
+    gradient_sums,
+    plane_norm_backward,
+    plane_norm_forward,
+    pointwise,
+    reduction,
+    row_norm_backward,
+    row_norm_forward,
+    wide_norm_forward,
+)
+from xpu_extension.ops.addressing import cdiv, power_of_two
+from xpu_extension.ops.planes import GroupTile
 from xpu_extension.ops.rows import RowTile, spanning
 
 
@@ -59,10 +69,33 @@ def backward_sweep(x):
     return Sweep(cases.layer_norm_backward_case("", x), [(row_norm_backward, "backward_tile")], candidates)
 
 
-def wide_sweep(case):
-    candidates = [(1, threads * elements, threads) for threads in (256, 512, 1024) for elements in (8, 16)]
-    heuristics = [(row_norm_forward, "wide_tile"), (row_norm_backward, "wide_tile")]
-    return Sweep(case, heuristics, candidates, lambda c, *_: RowTile(*c))
+def gating_sweeps(x):
+    forward, both = cases.gating_cases("", x)
+    tiles = [
+        tile for tile in row_tiles(x, (1, 4)) if tile.threads <= 512 and tile.threads * 8 <= power_of_two(x.sizes[-1])
+    ]
+    yield Sweep(forward, [(row_norm_forward, "forward_tile")], tiles + persistent(tiles[:4], x.sizes[-1], 4, (32, 64)))
+    yield Sweep(both, [(row_norm_backward, "backward_tile")], persistent(tiles, x.sizes[-1], 6, (32, 100)))
+
+
+def group_sweeps(run, x):
+    def answer(candidate, channels, size, itemsize, operands):
+        area, threads = candidate
+        channels, columns = power_of_two(channels), power_of_two(size)
+        return GroupTile(max(1, area // (channels * columns)), channels, columns, threads)
+
+    candidates = [(share * threads, threads) for share in (8, 16, 32) for threads in (32, 64, 128, 256, 512)]
+    for case, module in zip(cases.plane_norm_cases("", run, x), (plane_norm_forward, plane_norm_backward), strict=True):
+        yield Sweep(case, [(module, "group_tile")], candidates, answer)
+
+
+def wide_sweep(case, module):
+    def answer(candidate, device, rows, itemsize):
+        vectors, threads, stages = candidate
+        return RowTile(1, vectors * threads * 16 // itemsize, threads, stages=stages)
+
+    candidates = list(itertools.product((1, 2, 4), (256, 512, 1024), (1, 3)))
+    return Sweep(case, [(module, "wide_tile")], candidates, answer)
 
 
 def reduction_sweep(name, widths):
@@ -101,8 +134,17 @@ SWEEPS = [
     *(backward_sweep(x) for x in MATRICES),
     *(forward_sweep(x) for x in [*MATRICES, matrix(bf16, 32768), bf16(128, 96, 56, 56, layout=(0, 2, 3, 1))]),
     forward_sweep(bf16(128, 384, 28, 28, layout=(0, 2, 3, 1))),
-    *(wide_sweep(case) for case in [*named("layer_norm bf16 1024x32768"), *named("layer_norm fp32 24x")]),
-    wide_sweep(*named("layer_norm_backward bf16 1024x32768")),
+    wide_sweep(*named("layer_norm fp32 24x"), wide_norm_forward),
+    wide_sweep(*named("layer_norm_backward bf16 1024x32768"), gradient_sums),
+    *(
+        wide_sweep(case, module)
+        for name in ("instance_norm fp32 16x", "group_norm bf16 8x")
+        for case, module in zip(named(name), (wide_norm_forward, gradient_sums), strict=True)
+    ),
+    *group_sweeps(cases.instance_norm, fp16(32, 256, 32, 32)),
+    *group_sweeps(cases.instance_norm, bf16(256, 2048, 7, 7)),
+    *group_sweeps(cases.group_norm, bf16(64, 256, 28, 28)),
+    *(sweep for width in (512, 1024, 3072) for sweep in gating_sweeps(matrix(bf16, width))),
     reduction_sweep("sum bf16 16384x4096 over [0]", (32, 64, 256)),
     reduction_sweep("sum bf16 32768x768 over [0]", (32, 64, 256)),
     reduction_sweep("sum bf16 64x512x2048", (64, 256)),

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+import xpu_extension
+
 EPS = 1e-5
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -19,6 +21,12 @@ class Case:
     run: Callable  # run(*arguments) gives a tensor or a tuple of tensors
     overloads: tuple[str, ...]  # what the report must show as hit
     bytes_moved: int  # at full size, each input read once and each output written once
+    fused: Callable | None = None  # what we run in place of `run`, if the user has to ask for it
+    make_steady: Callable[..., tuple] | None = None  # arguments without randomness, to check results on
+
+    @property
+    def ours(self) -> Callable:
+        return self.fused or self.run
 
 
 @dataclass(frozen=True)
@@ -95,8 +103,40 @@ def layer_norm_backward(grad, x, weight, bias, mean, rstd):
     return torch.ops.aten.native_layer_norm_backward(grad, x, weight.shape, mean, rstd, weight, bias, [True] * 3)
 
 
+def rms_norm(x, weight):
+    return F.rms_norm(x, weight.shape, weight, EPS)
+
+
+def rms_norm_backward(grad, x, weight, rstd):
+    return torch.ops.aten._fused_rms_norm_backward(grad, x, weight.shape, rstd, weight, [True] * 2)
+
+
+def instance_norm(x, weight, bias):
+    return F.instance_norm(x, weight=weight, bias=bias, eps=EPS)
+
+
+def group_norm(x, weight, bias):
+    return F.group_norm(x, math.gcd(32, x.shape[1]), weight, bias, EPS)
+
+
+def gating(x, u, weight, bias, ratio):
+    return F.dropout(layer_norm(x, weight, bias) * u, ratio)
+
+
+def fused_gating(x, u, weight, bias, ratio):
+    return xpu_extension.norm_multiply_dropout(x, u, weight, bias, EPS, ratio)
+
+
 def sum_over(x, dims):
     return x.sum(dims)
+
+
+def mean_of_rows(x):
+    return x.mean(-1)
+
+
+def zero(x):
+    return x.zero_()
 
 
 def _maker(*operands: Operand):
@@ -127,15 +167,65 @@ def layer_norm_backward_case(group: str, x: Operand) -> Case:
     return Case(f"layer_norm_backward {x}", group, make, layer_norm_backward, ("native_layer_norm_backward",), moved)
 
 
+def training(case: Case, backward: str, moved: int) -> Case:
+    """The case with its backward pass. Its result is shaped as its first argument is."""
+
+    def with_gradient(make):
+        def make_both(device, small=False):
+            args = make(device, small)
+            leaves = (arg.requires_grad_() if isinstance(arg, torch.Tensor) else arg for arg in args)
+            return torch.randn_like(args[0]), *leaves
+
+        return make and make_both
+
+    return Case(
+        f"{case.name} fwd+bwd",
+        case.group,
+        with_gradient(case.make),
+        ForwardBackward(case.run),
+        (*case.overloads, backward),
+        moved,
+        case.fused and ForwardBackward(case.fused),
+        with_gradient(case.make_steady),
+    )
+
+
 def layer_norm_training_case(group: str, x: Operand) -> Case:
-    row = Operand(x.dtype, x.sizes[-1:])
+    return training(layer_norm_case(group, x), "native_layer_norm_backward", 5 * x.nbytes)
+
+
+def rms_norm_case(group: str, x: Operand) -> Case:
+    make = _maker(x, Operand(x.dtype, x.sizes[-1:]))
+    return Case(f"rms_norm {x}", group, make, rms_norm, ("_fused_rms_norm",), 2 * x.nbytes)
+
+
+def rms_norm_backward_case(group: str, grad: Operand) -> Case:
+    """The layout is the upstream gradient's alone."""
 
     def make(device, small=False):
-        grad, *leaves = _maker(x, x, row, row)(device, small)
-        return grad, *(leaf.requires_grad_() for leaf in leaves)
+        upstream, weight = _maker(grad, Operand(grad.dtype, grad.sizes[-1:]))(device, small)
+        x = torch.randn_like(upstream, memory_format=torch.contiguous_format)
+        return upstream, x, weight, torch.rsqrt(x.float().square().mean(-1, keepdim=True) + EPS)
 
-    overloads = ("native_layer_norm", "native_layer_norm_backward")
-    return Case(f"layer_norm {x} fwd+bwd", group, make, ForwardBackward(layer_norm), overloads, 5 * x.nbytes)
+    overloads = ("_fused_rms_norm_backward",)
+    return Case(f"rms_norm_backward {grad}", group, make, rms_norm_backward, overloads, 3 * grad.nbytes)
+
+
+def plane_norm_cases(group: str, run: Callable, x: Operand) -> list[Case]:
+    """Forward, and forward with backward. A hit of "instance_norm" is PyTorch's op or cuDNN's, as PyTorch chose."""
+    channel, name = Operand(x.dtype, x.sizes[1:2]), run.__name__
+    forward = Case(f"{name} {x}", group, _maker(x, channel, channel), run, (name,), 2 * x.nbytes)
+    return [forward, training(forward, name, 5 * x.nbytes)]
+
+
+def gating_cases(group: str, x: Operand) -> list[Case]:
+    row, name = Operand(x.dtype, x.sizes[-1:]), "norm_multiply_dropout"
+
+    def maker(ratio):
+        return lambda device, small=False: (*_maker(x, x, row, row)(device, small), ratio)
+
+    forward = Case(f"{name} {x}", group, maker(0.1), gating, (name,), 3 * x.nbytes, fused_gating, maker(0.0))
+    return [forward, training(forward, f"{name}_backward", 8 * x.nbytes)]
 
 
 def sum_case(group: str, x: Operand, dims: list[int]) -> Case:
@@ -146,6 +236,7 @@ def sum_case(group: str, x: Operand, dims: list[int]) -> Case:
     return Case(f"sum {x} over {dims}", group, make, sum_over, ("sum.dim_IntList",), moved)
 
 
+HEADS = bf16(8, 2048, 32, 128)
 CASES = [
     add_case("core", bf16(8192, 8192), bf16(8192, 8192)),
     add_case("core", bf16(16384, 4096), bf16(4096)),
@@ -174,6 +265,16 @@ CASES = [
     sum_case("core", bf16(4194304, 16), [1]),
     sum_case("core", bf16(4194304, 16), [0]),
     sum_case("core", bf16(64, 512, 2048), [1]),
+    *(
+        build("norms", x)
+        for x in (bf16(8192, 4096), bf16(524288, 128))
+        for build in (rms_norm_case, rms_norm_backward_case)
+    ),
+    *plane_norm_cases("norms", instance_norm, fp32(16, 64, 256, 256)),
+    *plane_norm_cases("norms", instance_norm, fp16(32, 256, 32, 32)),
+    *plane_norm_cases("norms", group_norm, bf16(8, 320, 128, 128)),
+    *gating_cases("norms", bf16(131072, 512)),
+    *gating_cases("norms", fp16(65536, 1024)),
     add_case("other", bf16(8191, 5003), bf16(5003)),
     add_case("other", fp16(128, 96, 56, 56, layout="channels_last"), fp16(1, 96, 1, 1)),
     add_case("other", fp32(16, 1024, 1536), bf16(16, 1024, 1536), in_place=True),
@@ -192,5 +293,28 @@ CASES = [
     sum_case("other", bf16(256, 192, 28, 28, layout="channels_last"), [0, 2, 3]),
     sum_case("other", fp32(24, 1000003), [1]),
     sum_case("other", bf16(4096, 768), [0]),
+    rms_norm_backward_case("other", bf16(8, 32, 2048, 128, layout=(0, 2, 1, 3))),
+    plane_norm_cases("other", group_norm, bf16(64, 256, 28, 28))[1],
+    plane_norm_cases("other", instance_norm, bf16(256, 2048, 7, 7))[1],
+    plane_norm_cases("other", instance_norm, fp32(2, 4, 160, 160, 160))[1],
+    gating_cases("other", bf16(20000, 3072))[1],
+    Case(
+        "mul bf16 8x2048x32x128 * bf16 1x2048x1x128",
+        "other",
+        _maker(HEADS, bf16(1, 2048, 1, 128)),
+        torch.mul,
+        ("mul.Tensor",),
+        2 * HEADS.nbytes,
+    ),
+    Case(
+        "div bf16 8x2048x32x128 / bf16 8x2048x32x128",
+        "other",
+        _maker(HEADS, HEADS),
+        torch.div,
+        ("div.Tensor",),
+        3 * HEADS.nbytes,
+    ),
+    Case("zero_ bf16 8x2048x32x128", "other", _maker(HEADS), zero, ("zero_",), HEADS.nbytes),
+    Case("mean bf16 8x2048x32x128 over [3]", "other", _maker(HEADS), mean_of_rows, ("mean.dim",), HEADS.nbytes),
 ]
 GROUPS = list(dict.fromkeys(case.group for case in CASES))

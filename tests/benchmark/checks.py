@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+import xpu_extension
 from tests.benchmark.cases import Case
 from tests.benchmark.timing import tensors_in
 from tests.verify.accuracy import assert_accurate
@@ -13,8 +14,6 @@ PEER_TOLERANCE = 0.02  # passes any bf16 rounding scheme, and fails a peer that 
 
 def overrides(device):
     """The block under test: compiled kernels on a GPU, the interpreter on CPU."""
-    import xpu_extension  # here, so that a peer's process never loads it
-
     return xpu_extension.use_open_triton(device=torch.device(device).type)
 
 
@@ -30,7 +29,7 @@ def check_ours(case: Case, device):
         seed = next(seeds)
         args = _seeded_arguments(case, device, seed)
         with overrides(device) as report:
-            ours = case.run(*args)
+            ours = case.ours(*args)
         missed = [overload for overload in case.overloads if not report.hits[overload]]
         assert not missed, f"not hit: {missed}, fallbacks: {dict(report.fallbacks)}"
         native = case.run(*_seeded_arguments(case, device, seed))
@@ -47,14 +46,14 @@ def check_peer(case: Case, device, serve):
     native = case.run(*_seeded_arguments(case, device))
     for actual, expected in zip(tensors_in(theirs), tensors_in(native), strict=True):
         assert actual.shape == expected.shape, f"shape {tuple(actual.shape)} instead of {tuple(expected.shape)}"
-        error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+        error = float((actual.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-30))
         assert error < PEER_TOLERANCE, f"differs from PyTorch by {error:.2g}"
 
 
 def _seeded_arguments(case, device, seed=0):
     # The same values in new tensors, since a case may write to its input.
     torch.manual_seed(seed)
-    return case.make(device, is_small(device))
+    return (case.make_steady or case.make)(device, is_small(device))
 
 
 def _in_float64(arg):

@@ -10,6 +10,7 @@ import functools
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -54,6 +55,13 @@ def _load_compile():
 
 def _load_liger():
     from liger_kernel.ops.layer_norm import LigerLayerNormFunction, layer_norm_backward
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction, _str_to_casting_mode, rms_norm_backward
+    from liger_kernel.ops.utils import calculate_settings
+
+    def rms_backward(grad, x, weight, rstd):
+        mode, settings = _str_to_casting_mode["gemma"], calculate_settings(x.shape[-1])  # "gemma" works in fp32
+        flat = grad.contiguous(), x.flatten(0, -2), weight, rstd.flatten()
+        return rms_norm_backward(*flat, 0.0, mode, *settings, in_place=False, row_mode=None)
 
     def backward(grad, x, weight, bias, mean, rstd):
         return layer_norm_backward(grad, x, weight, bias, mean.flatten(), rstd.flatten())
@@ -61,6 +69,8 @@ def _load_liger():
     kernels = {
         cases.layer_norm: lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, cases.EPS),
         cases.layer_norm_backward: backward,
+        cases.rms_norm: lambda x, weight: LigerRMSNormFunction.apply(x, weight, cases.EPS, 0.0, "gemma"),
+        cases.rms_norm_backward: rms_backward,
     }
 
     def kernel_for(function):
@@ -74,6 +84,7 @@ def _load_liger():
 def _load_flag_gems():
     import triton.testing
 
+    warnings.simplefilter("ignore", UserWarning)  # its kernels raise hundreds
     tuning_cache = os.environ["FLAGGEMS_CACHE_DIR"] = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, tuning_cache, ignore_errors=True)
     os.environ["TRITON_CACHE_AUTOTUNING"] = "0"

@@ -42,7 +42,7 @@ def compile_all(sweeps, device, target):
         args = sweep.case.make("meta")
         for candidate in (None, *sweep.candidates):
             with standing_in(sweep, candidate):
-                variants.update(dict.fromkeys(variants_of(sweep.case.run, args, device)))
+                variants.update(dict.fromkeys(variants_of(sweep.case.ours, args, device)))
     _variants[:] = [(variant, target) for variant in variants]
     print(f"compiling {len(variants)} kernels for {sum(len(sweep.candidates) for sweep in sweeps)} candidates")
     with multiprocessing.get_context("fork").Pool() as pool:
@@ -59,7 +59,7 @@ def measure(sweep, candidate, sets):
         override.forget_plans()
     try:
         with standing_in(sweep, candidate), xpu_extension.use_open_triton(strict=True):
-            return timing.device_time(sweep.case.run, sets)
+            return timing.device_time(sweep.case.ours, sets)
     except xpu_extension.StrictError:
         return float("inf")
 

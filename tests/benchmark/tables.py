@@ -98,7 +98,7 @@ def _notes(rows, columns, failures):
             yield f"- {LABELS[column]}: {failures[column]}"
         failed = defaultdict(list)
         for name, row in rows.items():
-            if "error" in row.get(column, {}):
+            if not row.get(column, {}).get("error", "NoKernel").startswith("NoKernel"):
                 failed[row[column]["error"]].append(name)
         for reason, names in failed.items():
             yield f"- {LABELS[column]}, {names[0] if len(names) == 1 else f'{len(names)} cases'}: {reason}"

@@ -29,8 +29,8 @@ def model(device):
 @pytest.mark.parametrize(
     ("case", "lengths"),
     [
-        (Case("decode after 32 tokens", HOST_GROUP, None, None, ("add.Tensor",), 0), [32] * 21),
-        (Case("decode after a new prompt length each time", HOST_GROUP, None, None, ("add.Tensor",), 0), range(33, 48)),
+        (Case("decode after 32 tokens", HOST_GROUP, None, None, ("add.Tensor",), 0), [32] * 31),
+        (Case("decode after a new prompt length each time", HOST_GROUP, None, None, ("add.Tensor",), 0), range(33, 56)),
     ],
     ids=["same length", "new lengths"],
 )

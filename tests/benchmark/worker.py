@@ -17,7 +17,7 @@ def warm(column: str, cases, device):
     @contextmanager
     def serve_ours(case):
         with overrides(device):
-            yield case.run
+            yield case.ours
 
     serve = serve_ours if column == "ours" else PEERS[column].load()
     for case in cases:

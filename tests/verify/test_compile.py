@@ -28,7 +28,7 @@ TARGETS = {
 
 @functools.cache
 def benchmark_variants(device):
-    return [variant for case in BENCHMARKS for variant in variants_of(case.run, case.make("meta"), device)]
+    return [variant for case in BENCHMARKS for variant in variants_of(case.ours, case.make("meta"), device)]
 
 
 def launched_kernels():
@@ -55,7 +55,7 @@ def test_kernel_compiles_and_fits(kernel, name):
 
 @pytest.mark.parametrize("case", [case for case in BENCHMARKS if case.group == "core"], ids=lambda case: case.name)
 def test_the_first_launch_loads_whole_vectors(case):
-    ptx = compile_variant(variants_of(case.run, case.make("meta"))[0], SM_90).asm["ptx"]
+    ptx = compile_variant(variants_of(case.ours, case.make("meta"))[0], SM_90).asm["ptx"]
     assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\S* .*0x10", ptx)
 
 

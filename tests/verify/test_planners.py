@@ -54,7 +54,7 @@ def test_scratch_is_small(name, shape, dtype):
 
 @pytest.mark.parametrize("case", BENCHMARKS, ids=lambda case: case.name)
 def test_launches_fit_a_small_device(case):
-    launches = [launch for plan in plans_of(case.run, case.make("meta"), SMALL) for launch in plan.launches]
+    launches = [launch for plan in plans_of(case.ours, case.make("meta"), SMALL) for launch in plan.launches]
     assert launches
     for launch in launches:
         assert 1 <= launch.warps * SMALL.warp_size <= SMALL.max_threads

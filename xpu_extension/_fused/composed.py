@@ -25,7 +25,7 @@ def compute_type(x: Tensor) -> torch.dtype:
 def _philox(seed: Tensor, counter: Sequence[Tensor]) -> Sequence[Tensor]:
     """On 32-bit words held in int64, whose wrapping product has the right bits."""
     a, b, c, d = counter
-    for step in range(10):
+    for step in range(7):
         low_key, high_key = seed + (step * _KEY_STEPS[0]), (seed >> 32) + step * _KEY_STEPS[1]
         first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
         a, b, c, d = (

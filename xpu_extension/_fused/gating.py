@@ -48,7 +48,7 @@ def norm_multiply_dropout(
     # On a GPU, autocast runs a layer norm in fp32.
     dtype = torch.float32 if u.dtype != x.dtype or (autocast and x.device.type != "cpu") else x.dtype
     # A seed that lives on the device changes with each replay of a captured graph.
-    seed = torch.randint(2**63 - 1, (1,), device=x.device) if training and dropout_ratio > 0 else None
+    seed = torch.randint(2**62, (1,), device=x.device) if training and dropout_ratio > 0 else None
     return forward_op(x, u, weight, bias, seed, float(eps), float(dropout_ratio), dtype)[0]
 
 

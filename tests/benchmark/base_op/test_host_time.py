@@ -7,7 +7,18 @@ import statistics
 import pytest
 import torch
 
-from tests.benchmark.cases import Case, add, add_case, fp32, layer_norm_backward_case, layer_norm_case, sum_case
+from tests.benchmark.cases import (
+    Case,
+    add,
+    add_case,
+    fp32,
+    group_norm,
+    layer_norm_backward_case,
+    layer_norm_case,
+    plane_norm_cases,
+    rms_norm_case,
+    sum_case,
+)
 from tests.benchmark.checks import check_ours, is_small, overrides
 from tests.benchmark.results import HOST_GROUP
 from tests.benchmark.timing import host_time
@@ -34,6 +45,12 @@ SERVED = [
     layer_norm_backward_case(HOST_GROUP, ROWS),
     sum_case(HOST_GROUP, ROWS, [1]),
 ]
+OTHER_OPS = [
+    Case(f"mul {VECTOR} * {VECTOR}", HOST_GROUP, ADD.make, torch.mul, ("mul.Tensor",), 0),
+    Case(f"zero_ {VECTOR}", HOST_GROUP, ADD.make, lambda x, _: x.zero_(), ("zero_",), 0),
+    rms_norm_case(HOST_GROUP, ROWS),
+    plane_norm_cases(HOST_GROUP, group_norm, fp32(2, 64, 8, 8))[0],
+]
 
 
 def each(cases, suffix=""):
@@ -42,7 +59,7 @@ def each(cases, suffix=""):
 
 
 def compare(case, results, device, block):
-    rounds, calls = (1, 1) if is_small(device) else (15, 500)
+    rounds, calls = (1, 1) if is_small(device) else (21, 300)
     with results.record(case, "native") as native, results.record(case, "ours") as ours:
         args = case.make(device, is_small(device))
         native_times, our_times = [], []
@@ -56,7 +73,7 @@ def compare(case, results, device, block):
     return report
 
 
-@each(SERVED)
+@each(SERVED + OTHER_OPS)
 def test_cached_call(case, results, device):
     check_ours(case, device)
     compare(case, results, device, lambda: overrides(device))

@@ -18,19 +18,20 @@ def test_kernel(case, column, benchmark, results, device):
             if column == "ours":
                 check_ours(case, device)
         finally:  # the time of a wrong result enters no table, but helps whoever has to fix it
-            measure(case, overrides(device) if column == "ours" else nullcontext(), benchmark, entry, device)
+            run, block = (case.ours, overrides(device)) if column == "ours" else (case.run, nullcontext())
+            measure(case, run, block, benchmark, entry, device)
     if column == "native":
         with results.record(case, "floor") as floor:
             floor["device_us"] = floor_time(case.bytes_moved, device)
     benchmark.extra_info.update(entry)
 
 
-def measure(case, block, benchmark, entry, device):
+def measure(case, run, block, benchmark, entry, device):
     small = is_small(device)
     sets = rotating_sets(case.make, device, small)
     with block:
-        entry["device_us"] = device_time(case.run, sets)
-        entry["scratch_bytes"] = scratch_bytes(case.run, sets[0])
-        benchmark.pedantic(blocking_call(case.run, sets), warmup_rounds=0 if small else 5, rounds=1 if small else 30)
+        entry["device_us"] = device_time(run, sets)
+        entry["scratch_bytes"] = scratch_bytes(run, sets[0])
+        benchmark.pedantic(blocking_call(run, sets), warmup_rounds=0 if small else 5, rounds=1 if small else 30)
     if benchmark.stats:  # absent when pytest-benchmark is disabled, as under xdist
         entry["latency_us"] = benchmark.stats.stats.median * 1e6
