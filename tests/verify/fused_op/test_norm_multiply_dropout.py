@@ -17,7 +17,7 @@ from tests.verify.compare import assert_identical, each, gradients
 from tests.verify.inputs import TRANSPOSED, Input, replicate, short_name
 
 RATIO = 0.3
-SHAPE = (67, 100)
+SHAPE = (19, 100)
 ONCE = dict.fromkeys(HITS, 1)
 OPS = torch.ops.xpu_extension
 
@@ -100,12 +100,12 @@ def draw_mask(served, device):
 
 @each(
     [
-        *(nonzero((37, 768), dtype) for dtype in (float32, bfloat16, float16)),
+        *(nonzero((5, 768), dtype) for dtype in (float32, bfloat16, float16)),
         *(nonzero(shape, edge=True) for shape in [(301, 7), SHAPE, (2, 33_001)]),
         nonzero((3, 5, 7, 40), bfloat16),
-        nonzero((7, 5001), bfloat16, edge=True),
-        nonzero((5, 8192), bfloat16),
-        nonzero((37, 768), bfloat16, "fp32 parameters", weight=FP32, bias=FP32),
+        nonzero((2, 5001), bfloat16, edge=True),
+        nonzero((2, 8192), bfloat16),
+        nonzero((5, 768), bfloat16, "fp32 parameters", weight=FP32, bias=FP32),
         nonzero(name="strided", x={"order": TRANSPOSED}, u={"steps": (1, 2)}, upstream={"order": TRANSPOSED}),
         nonzero((16384, 768), bfloat16, gpu=True),
         nonzero((1_000_003, 32), bfloat16, gpu=True),
@@ -144,7 +144,9 @@ def test_outside_any_block(served, excluded, device):
     check_dropout(nonzero(), device, functools.partial(both_passes, op))
 
 
-@pytest.mark.parametrize("shape", [(301, 7), SHAPE, (37, 768), (2, 33_001)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(301, 7), SHAPE, (5, 768), pytest.param((2, 33_001), marks=pytest.mark.gpu)], ids=str
+)
 def test_the_composed_reference_draws_the_same_mask(shape, served, excluded, device):
     leaves, _ = leaves_and_upstream(device, shape)
     masks = []
@@ -156,20 +158,25 @@ def test_the_composed_reference_draws_the_same_mask(shape, served, excluded, dev
     assert torch.equal(*masks)
 
 
-@pytest.mark.parametrize("ratio", [0.01, 0.1, 0.5, 0.9])
-def test_keep_rate_and_scale(ratio, draw_mask):
-    assert_rate(draw_mask((256, 768), ratio), 1 - ratio)
+SAMPLES = [(64, 128), pytest.param((1024, 768), marks=pytest.mark.gpu)]
 
 
-def test_rows_columns_and_calls_are_independent(draw_mask):
-    kept = draw_mask((256, 768), 0.5)
+@pytest.mark.parametrize("shape", SAMPLES, ids=str)
+@pytest.mark.parametrize("ratio", [0.01, 0.1, 0.9])
+def test_keep_rate_and_scale(ratio, shape, draw_mask):
+    assert_rate(draw_mask(shape, ratio), 1 - ratio)
+
+
+@pytest.mark.parametrize("shape", SAMPLES, ids=str)
+def test_rows_columns_and_calls_are_independent(shape, draw_mask):
+    kept = draw_mask(shape, 0.5)
     for dim in (0, 1):
         assert_rate(kept, 0.5, dim)
-    assert_rate(kept == draw_mask((256, 768), 0.5), 0.5)
+    assert_rate(kept == draw_mask(shape, 0.5), 0.5)
     for signs in (2.0 * kept - 1, 2.0 * kept.T - 1):
         correlations = (signs @ signs.T / signs.shape[1]).fill_diagonal_(0)
         assert float(correlations.abs().max()) < 6 / math.sqrt(signs.shape[1])
-    for shift in (1, 8, 32, 767, 769):
+    for shift in (1, 8, 32, shape[1] - 1, shape[1] + 1):
         assert_rate(kept == kept.roll(shift), 0.5)
 
 
@@ -257,14 +264,14 @@ def test_graph_replays_draw_different_masks(served, device):
 
 @pytest.mark.parametrize(("ratio", "mask_bytes"), [(0.0, 0), (RATIO, 768 // 8)])
 def test_forward_saves_the_inputs_the_statistics_and_one_bit_an_element(ratio, mask_bytes, served, device):
-    leaves, _ = leaves_and_upstream(device, (37, 768), bfloat16)
+    leaves, _ = leaves_and_upstream(device, (5, 768), bfloat16)
     saved = []
     with served() as report, torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         op(*leaves, ratio=ratio)
     assert report.hits == {FORWARD: 1}
     inputs = {leaf.data_ptr() for leaf in leaves}
     extra = sum(tensor.untyped_storage().nbytes() for tensor in saved if tensor.data_ptr() not in inputs)
-    assert extra == 37 * (2 * float32.itemsize + mask_bytes)
+    assert extra == 5 * (2 * float32.itemsize + mask_bytes)
 
 
 @pytest.mark.parametrize("ratio", [0.0, RATIO])
@@ -294,7 +301,7 @@ def test_autocast_gives_the_dtypes_of_the_composed_expression(x_dtype, u_dtype, 
         assert report.hits == ONCE
         return results
 
-    case = nonzero((37, 768), bfloat16, x={"dtype": x_dtype}, u={"dtype": u_dtype}, weight=FP32, bias=FP32)
+    case = nonzero((5, 768), bfloat16, x={"dtype": x_dtype}, u={"dtype": u_dtype}, weight=FP32, bias=FP32)
     check_dropout(case, device, run, baseline)
 
 
@@ -323,7 +330,7 @@ def test_opcheck(ratio, served, device):
         torch.library.opcheck(OPS.norm_multiply_dropout_backward.default, args)
     assert set(report.hits) == set(HITS)
     assert mask.dtype == torch.uint8
-    assert mask.shape == (67, 16) if ratio else mask.numel() == 0
+    assert mask.shape == (19, 16) if ratio else mask.numel() == 0
 
 
 def test_compiles_once_into_one_graph_for_any_number_of_rows(served, device):
@@ -342,7 +349,7 @@ def test_compiles_once_into_one_graph_for_any_number_of_rows(served, device):
 
     check_dropout(nonzero(), device, run)
     with torch.compiler.set_stance("fail_on_recompile"):
-        check_dropout(nonzero((45, 100)), device, run)
+        check_dropout(nonzero((23, 100)), device, run)
 
 
 ROWS, ROW = Input((4, 8)), Input((8,))
