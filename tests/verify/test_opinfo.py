@@ -33,6 +33,8 @@ OPS = {
 BIT_IDENTICAL = {"add", "sub", "mul", "fill", "zero_", "zeros_like"}
 # The samples of add cover the pointwise engine's layouts. The special values are in those of rank 0 and 1.
 VALUES_ONLY = {"sub", "mul", "div", "floor_divide", "fill"}
+# Nearly every sample of these compiles a kernel, so a GPU takes one in three.
+THINNED = {"nn.functional.group_norm"}
 # The few larger samples take the interpreter seconds each, so they run on a GPU only.
 INTERPRETER_ELEMENTS = 2**18
 
@@ -71,6 +73,8 @@ def test_reference_inputs(name, dtype, device):
         if not any(tensor.device.type == device.type for tensor in tensors):
             continue  # two Python numbers
         if device.type == "cpu" and any(tensor.numel() > INTERPRETER_ELEMENTS for tensor in tensors):
+            continue
+        if device.type != "cpu" and name in THINNED and index % 3:
             continue
         if op.name in VALUES_ONLY and any(tensor.dim() > 1 for tensor in tensors):
             continue

@@ -64,9 +64,11 @@ def test_true_division_is_correctly_rounded(divisor, block, device):
 
 @pytest.mark.parametrize("mode", ROUNDED)
 @pytest.mark.parametrize("divisor", [vector(int32, put=((1030, 0),)), 0], ids=["tensor", "number"])
-def test_integer_division_by_zero_raises_on_the_cpu(divisor, mode, block):
-    a, b = binary("div", "", vector(int32), divisor).build("cpu")
-    with block(device="cpu", strict=True), pytest.raises(RuntimeError, match="ZeroDivisionError"):
+def test_integer_division_by_zero_raises_on_the_cpu(divisor, mode, block, device):
+    if device.type != "cpu":
+        pytest.skip("undefined on a GPU")
+    a, b = binary("div", "", vector(int32), divisor).build(device)
+    with block(strict=True), pytest.raises(RuntimeError, match="ZeroDivisionError"):
         torch.div(a, b, rounding_mode=mode)
 
 

@@ -92,7 +92,7 @@ def draw_mask(served, device):
             y = op(x, x + 1, bias, bias, ratio=ratio)
         assert report.hits == {FORWARD: 1}
         # Every product is 1, so a kept element is the scale itself.
-        torch.testing.assert_close(y, (y != 0) / (1 - ratio), rtol=2e-7, atol=0)
+        torch.testing.assert_close(y, (y != 0) * (1 / (1 - ratio)), rtol=2e-7, atol=0)
         return y != 0
 
     return draw
