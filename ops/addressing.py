@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .language import jit, tl
-from .plan import Numbers, Tensor, integer, remembered
+from .plan import Number, Operand, Tensor, integer, remembered
 
 Dims = tuple[tuple[int, int], ...]
 """(size, stride) pairs, fastest first."""
@@ -86,20 +86,44 @@ def _row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> Dims:
 
 
 @remembered
-def walk(dims: Dims, vector: int) -> Numbers:
+def _walk(dims: Dims, vector: int) -> tuple[tuple[Any, ...], tuple[Number, ...]]:
     """Strides 0 and 1 are compiled in. Of the other numbers, only whether they hold whole vectors is."""
-    if not dims:
-        return Numbers([integer(0, vector)])
     steps: list[Any] = []
-    for size, stride in dims[:-1]:
+    for size, stride in dims:
         steps += (integer(stride, vector) if stride > 1 else stride, integer(size, 1 if steps else vector))
-    stride = dims[-1][1]
-    return Numbers([*steps, integer(stride, vector) if stride > 1 else stride])
+    steps = steps[:-1] or [integer(0, vector)]
+    numbers = [step for step in steps if type(step) is Number]
+    return tuple([step.kind if type(step) is Number else step for step in steps]), tuple(numbers)
 
 
-def operand(tensor: Tensor, *axes: Dims) -> tuple[Any, ...]:
-    vector = tensor.vector
-    return (tensor, *[walk(dims, vector) for dims in axes])
+@remembered
+def _walks(vector: int, *axes: Dims) -> tuple[tuple[Any, ...], tuple[Number, ...]]:
+    kinds: tuple[Any, ...] = ()
+    numbers: tuple[Number, ...] = ()
+    for dims in axes:
+        walk = _walk(dims, vector)
+        kinds, numbers = (*kinds, walk[0]), numbers + walk[1]
+    return kinds, numbers
+
+
+def operand(tensor: Tensor, *axes: Dims) -> Operand:
+    return Operand(tensor, *_walks(tensor.vector, *axes))
+
+
+def as_matrix(tensor: Tensor, axis: int) -> Operand:
+    """The dimensions before `axis` number the rows, and the others the columns."""
+    return Operand(tensor, *_matrix_walks(tensor.shape, tensor.strides, axis, tensor.vector))
+
+
+@remembered
+def _matrix_walks(shape: tuple[int, ...], strides: tuple[int, ...], axis: int, vector: int) -> tuple[Any, Any]:
+    return _walks(vector, _row_major(shape[:axis], strides[:axis]), _row_major(shape[axis:], strides[axis:]))
+
+
+def as_vector(tensor: Tensor | None) -> Operand | None:
+    if tensor is None:
+        return None
+    return Operand(tensor, *_walks(tensor.vector, _row_major(tensor.shape, tensor.strides)))
 
 
 def index_type(*tensors: Tensor) -> torch.dtype:

@@ -76,7 +76,7 @@ def sum_gradients(
     plan: Plan, inputs: tuple[Any, ...], rows: int, width: int, index: torch.dtype, gate: Gate = NO_GATE
 ) -> Tensor:
     """`inputs` are the kernel's up to `rstds`. Returns both sums of each segment, as (rows, segments, 2)."""
-    x = inputs[1][0]
+    x = inputs[1].tensor
     tile = wide_tile(plan.device, rows, x.dtype.itemsize)
     if width < tile.columns:
         columns = power_of_two(width)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .addressing import as_vector
 from .dtypes import compute_type
 from .language import jit, tl
 from .moments import inverse_deviation
@@ -23,7 +24,6 @@ from .plane_norm_forward import normalise_planes
 from .planes import planes_of
 from .pointwise import identity, map_elements
 from .registry import register
-from .rows import as_vector
 from .strides import lies_as
 
 

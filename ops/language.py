@@ -8,9 +8,10 @@ IMPORT_ERROR: Exception | None = None
 
 try:
     import triton.language as tl  # type: ignore[no-redef]
+    from triton.runtime import JITFunction
 
-    # Not triton.jit, which returns another type under TRITON_INTERPRET=1.
-    from triton.runtime import JITFunction as jit  # type: ignore[no-redef]
+    # Not triton.jit, which returns another type under TRITON_INTERPRET=1, and takes a lock to hash a kernel.
+    jit = type("Kernel", (JITFunction,), {"__hash__": object.__hash__})
 except Exception as error:
     IMPORT_ERROR = error
     tl, jit = None, staticmethod

@@ -22,8 +22,9 @@ def parameter_dtype(
     dtype = None
     for parameter in parameters:
         if parameter:
+            dtype = dtype or parameter.dtype
             require(parameter.shape == shape)
-            require_dtype(parameter, dtype := dtype or parameter.dtype)
+            require_dtype(parameter, dtype)
     plan.device.require_dtypes(x.dtype)
     require(x.dtype.is_floating_point)
     if dtype is not None and not (may_be_fp32 and dtype == torch.float32 and x.dtype in HALVES):

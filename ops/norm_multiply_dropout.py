@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .addressing import cdiv, offsets
+from .addressing import as_matrix, cdiv, offsets
 from .dtypes import compute_type, convert
 from .language import jit, tl
 from .norm_arguments import allocate_gradients
@@ -23,7 +23,7 @@ from .plan import Plan, Scalar, Tensor, Unsupported, contiguous_strides, integer
 from .registry import register
 from .row_norm_backward import row_norm_gradients
 from .row_norm_forward import normalise_rows
-from .rows import Gate, as_matrix
+from .rows import Gate
 from .strides import lies_as
 
 WORD_BITS = 32

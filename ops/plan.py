@@ -78,16 +78,14 @@ class Kind:
 kind_of = functools.cache(Kind)
 
 
-@functools.cache
-def _pointer_to(dtype: torch.dtype, aligned: bool) -> tuple[Kind, int]:
-    """The pointer's kind, and the elements in the widest load."""
-    return kind_of(f"*{TYPE_NAMES.get(dtype)}", VECTOR_BYTES if aligned else 1), VECTOR_BYTES // dtype.itemsize
-
-
 @remembered
-def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
-    """The number of elements, and their span from the first address to one past the last."""
-    return math.prod(shape), sum(map(operator.mul, shape, strides)) - sum(strides) + 1
+def _derived(
+    dtype: torch.dtype, aligned: bool, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[Kind, int, int, int]:
+    """The pointer's kind, then the elements in the widest load, in the tensor, and between its two ends."""
+    kind = kind_of(f"*{TYPE_NAMES.get(dtype)}", VECTOR_BYTES if aligned else 1)
+    span = sum(map(operator.mul, shape, strides)) - sum(strides) + 1
+    return kind, VECTOR_BYTES // dtype.itemsize, math.prod(shape), span
 
 
 class Tensor:
@@ -110,8 +108,7 @@ class Tensor:
         self.slot, self.dtype, self.aligned, self.byte_offset = slot, dtype, aligned, byte_offset
         self.shape: tuple[int, ...] = tuple(shape)
         self.strides: tuple[int, ...] = tuple(strides)
-        self.kind, self.vector = _pointer_to(dtype, aligned)
-        self.numel, self.span = _extent(self.shape, self.strides)
+        self.kind, self.vector, self.numel, self.span = _derived(dtype, aligned, self.shape, self.strides)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         shift = offset * self.dtype.itemsize
@@ -157,21 +154,22 @@ def integer(value: int, divisor: int = 1) -> Number:
 @remembered
 def real(value: float, dtype: torch.dtype) -> Number:
     """A run-time float32 or float64."""
-    return Number(value, kind_of(TYPE_NAMES[dtype], 1))
+    return Number(float(value), kind_of(TYPE_NAMES[dtype], 1))
 
 
-class Numbers:
-    """A tuple of Numbers and constants, taken apart once so that many launches can use it."""
+class Operand(NamedTuple):
+    """The kernel argument `(tensor, *tuples)`, where the tuples hold Numbers and constants.
 
-    __slots__ = ("kinds", "numbers")
+    They come taken apart into their `kinds` and their `numbers`, so that many plans can share that work.
+    """
 
-    def __init__(self, items: Sequence[Number | int]) -> None:
-        self.numbers = [item for item in items if isinstance(item, Number)]
-        self.kinds = tuple([item.kind if isinstance(item, Number) else item for item in items])
+    tensor: Tensor
+    kinds: tuple[Any, ...]
+    numbers: tuple[Number, ...]
 
 
 class Launch(NamedTuple):
-    """An argument is a Tensor, ScalarArgument, Number or Numbers, a tuple of arguments, or else a constant."""
+    """An argument is a Tensor, ScalarArgument, Number or Operand, a tuple of arguments, or else a constant."""
 
     kernel: Any
     grid: tuple[int, int, int]

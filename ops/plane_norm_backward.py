@@ -12,16 +12,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from .addressing import cdiv, dims_of, index_type, merge, offsets, operand, power_of_two
+from .addressing import as_matrix, as_vector, cdiv, dims_of, index_type, merge, offsets, operand, power_of_two
 from .arithmetic import multiply
 from .dtypes import compute_type, convert
 from .gradient_sums import load_normalised, sum_gradients
 from .language import jit, tl
-from .plan import Plan, Tensor, integer, real
+from .plan import Operand, Plan, Tensor, integer, real
 from .planes import Planes, group_tile, tile_indices
 from .pointwise import map_elements
 from .reduction import reduce_dims
-from .rows import as_matrix, as_vector, load_vector
+from .rows import load_vector
 from .shares import allocate_shares, sharing_programs, sum_shares
 
 
@@ -172,7 +172,7 @@ def _in_two_passes(
     samples, groups, channels, size = planes
     rows, compute, index = x.numel // size, compute_type(x.dtype), index_type(grad, x, means, rstds, weight or x)
 
-    def by_group(tensor: Tensor) -> tuple[Any, ...]:
+    def by_group(tensor: Tensor) -> Operand:
         return operand(tensor, merge([(channels, 0), *dims_of(tensor)]))
 
     matrices, statistics = (as_matrix(grad, 2), as_matrix(x, 2)), (by_group(means), by_group(rstds))

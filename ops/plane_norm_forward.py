@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .addressing import cdiv, index_type, offsets
+from .addressing import as_matrix, cdiv, index_type, offsets
 from .dtypes import compute_type, convert
 from .language import jit, tl
 from .moments import record, standardise
 from .plan import Plan, Scalar, Tensor, integer, real
 from .planes import Planes, group_tile, tile_indices
-from .rows import NO_GATE, as_matrix
+from .rows import NO_GATE
 from .wide_norm_forward import normalise_wide_rows
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .addressing import dims_of, merge, operand, power_of_two
 from .language import jit, tl
-from .plan import VECTOR_BYTES, Tensor, integer, remembered
+from .plan import VECTOR_BYTES, Operand, Tensor, integer, remembered
 
 
 @jit
@@ -32,12 +32,12 @@ class Planes(NamedTuple):
         shape = self.samples, self.groups, self.channels, *tensor.shape[2:]
         return tensor.view(shape, (sample, channel * self.channels, channel, *rest))
 
-    def operand(self, tensor: Tensor) -> tuple[Any, ...]:
+    def operand(self, tensor: Tensor) -> Operand:
         """With an axis each for the groups of all samples, the channels of a group, and the plane."""
         tensor = self.split(tensor)
         return operand(tensor, dims_of(tensor, 0, 2), dims_of(tensor, 2, 3), dims_of(tensor, 3))
 
-    def parameter(self, tensor: Tensor | None, plane: int = 1) -> tuple[Any, ...] | None:
+    def parameter(self, tensor: Tensor | None, plane: int = 1) -> Operand | None:
         """A value for each channel, by the groups of all samples and by the channels of a group, `plane` times each."""
         if tensor is None:
             return None

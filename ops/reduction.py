@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from .addressing import Dims, cdiv, index_type, locate, merge, operand, peel, power_of_two, walk
+from .addressing import Dims, cdiv, index_type, locate, merge, operand, peel, power_of_two
 from .dtypes import HALVES, compute_type, convert, divide
 from .language import jit, tl
 from .plan import Device, Plan, Tensor, integer, real, remembered, require
@@ -96,7 +96,7 @@ def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile
 
 
 def second_tile(device: Device, rows: int, length: int) -> Tile:
-    """Partial sums, like any small input, are few and in cache, so narrow tiles that spread them over many programs win."""
+    """Partial sums and small inputs are in cache, so narrow tiles that spread them over many programs win."""
     area = 2048
     across = _widened(device, 8, area, rows, length) if rows > 1 else 1
     return Tile(across, area // across, 256)
@@ -210,7 +210,7 @@ def _launch(
         reduce_sum,
         cdiv(rows, tile.kept) * tile.splits,
         operand(x, kept, reduced),
-        (out, walk(placed, out.vector)),
+        operand(out, placed),
         integer(rows, 1 if along_reduced else vector),
         integer(length, vector if along_reduced and not peeled and (kept or not contiguous) else 1),
         integer(tile.splits),

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import math
 
-from .addressing import cdiv, index_type, power_of_two
+from .addressing import as_matrix, as_vector, cdiv, index_type, power_of_two
 from .dtypes import compute_type
 from .gradient_sums import sum_gradients
 from .language import jit, tl
@@ -25,8 +25,6 @@ from .rows import (
     NO_GATE,
     Gate,
     RowTile,
-    as_matrix,
-    as_vector,
     column_parts,
     first_row,
     load_edge,

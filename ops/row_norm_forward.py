@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .addressing import cdiv, index_type, power_of_two
+from .addressing import as_matrix, as_vector, cdiv, index_type, power_of_two
 from .dtypes import compute_type
 from .language import jit, tl
 from .moments import record, standardise
@@ -14,8 +14,6 @@ from .rows import (
     SECTOR_BYTES,
     Gate,
     RowTile,
-    as_matrix,
-    as_vector,
     column_parts,
     first_row,
     is_columnar,

@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .addressing import cdiv, dims_of, locate, offsets, peel, power_of_two, walk
+from .addressing import cdiv, dims_of, locate, offsets, peel, power_of_two
 from .dtypes import convert
 from .language import jit, tl
 from .plan import Device, Number, Plan, Tensor, contiguous_strides, integer
@@ -175,15 +175,6 @@ def spanning(rows: int, width: int, threads: int, vector: int) -> RowTile:
     if parts in (2, 4):
         columns, parts = columns * parts, 1
     return RowTile(rows, columns, threads, parts)
-
-
-def as_matrix(tensor: Tensor, axis: int) -> tuple[Any, ...]:
-    """The dimensions before `axis` number the rows, and the others the columns."""
-    return tensor, walk(dims_of(tensor, 0, axis), tensor.vector), walk(dims_of(tensor, axis), tensor.vector)
-
-
-def as_vector(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else (tensor, walk(dims_of(tensor), tensor.vector))
 
 
 def is_columnar(tensor: Tensor, axis: int) -> bool:

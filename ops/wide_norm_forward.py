@@ -140,7 +140,7 @@ def normalise_wide_rows(
 ) -> None:
     """`arguments` are those of `wide_norm` up to `eps`. `plane` is a group norm's plane size."""
     source, centre = arguments[0], arguments[4][0] is not None
-    x = source[0]
+    x = source.tensor
     tile = wide_tile(plan.device, rows, x.dtype.itemsize)
     if 0 < plane < tile.columns or gate is not NO_GATE:
         tile = tile._replace(stages=1)  # the compiler would prefetch a parameter or a gate for every element

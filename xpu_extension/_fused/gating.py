@@ -64,7 +64,7 @@ class NormMultiplyDropout(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(width, numbers.Integral):
+        if not isinstance(width, int):
             raise TypeError(f"width must be an integer, not {_kind(width)}")
         if width < 1:
             raise ValueError(f"width must be positive, not {width}")

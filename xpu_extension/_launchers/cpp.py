@@ -26,7 +26,6 @@ from .variant import split
 # `Source` in csrc/plan.h.
 _NUMBER, _POINTER = 0, 1
 _SCALAR = {"i64": 2, "fp32": 3, "fp64": 4}
-_FLOAT_FORMATS = {"fp32": struct.Struct("<f4x"), "fp64": struct.Struct("<d")}
 
 
 class CppLauncher:
@@ -103,16 +102,19 @@ def pack(plan: Plan, index: int, driver: CudaDriver) -> tuple[Any, ...]:
         variant, arguments = split(launch)
         words: list[Any] = []
         for argument in arguments:
-            if type(argument) is Number:
-                layout = _FLOAT_FORMATS.get(argument.kind.type)
+            if type(argument) is Tensor:
+                words += _POINTER, argument.slot, argument.byte_offset
+            elif type(argument) is Number:
                 words += (
                     _NUMBER,
                     0,
-                    int.from_bytes(layout.pack(argument.value), "little", signed=True) if layout else argument.value,
+                    argument.value if type(argument.value) is int else _bits(argument.value, argument.kind.type),
                 )
-            elif type(argument) is Tensor:
-                words += _POINTER, argument.slot, argument.byte_offset
             else:
                 words += _SCALAR[argument.kind.type], argument.slot, 0  # type: ignore[union-attr]
         launches.append((*driver.function(variant, index), launch.grid, words))
     return index, driver.context(index), buffers, launches, results, plan.written, plan.ranges, plan.apart
+
+
+def _bits(value: float, type_name: str) -> int:
+    return struct.unpack("<q", struct.pack("<d" if type_name == "fp64" else "<f4x", value))[0]

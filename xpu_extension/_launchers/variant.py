@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..ops.plan import Kind, Launch, Number, Numbers, ScalarArgument, Tensor
+from ..ops.plan import Kind, Launch, Number, Operand, ScalarArgument, Tensor
 
 Argument = Tensor | ScalarArgument | Number
-_RUN_TIME = frozenset([Tensor, ScalarArgument, Number])
+_NOT_CONSTANT = frozenset([Tensor, ScalarArgument, Number, Operand, tuple])
 
 
 class Variant(NamedTuple):
@@ -28,18 +28,20 @@ def split(launch: Launch) -> tuple[Variant, list[Argument]]:
 
 
 def _strip(items: tuple[Any, ...], arguments: list[Argument]) -> tuple[Any, ...]:
-    parameters = []
-    for item in items:
+    parameters = list(items)
+    for index, item in enumerate(items):
         kind = type(item)
-        if kind in _RUN_TIME:
-            arguments.append(item)
-            item = item.kind
-        elif kind is Numbers:
-            arguments += item.numbers
-            item = item.kinds
+        if kind not in _NOT_CONSTANT:
+            continue
+        if kind is Operand:
+            tensor, kinds, numbers = item
+            arguments += (tensor, *numbers)
+            parameters[index] = (tensor.kind, *kinds)
         elif kind is tuple:
-            item = _strip(item, arguments)
-        parameters.append(item)
+            parameters[index] = _strip(item, arguments)
+        else:
+            arguments.append(item)
+            parameters[index] = item.kind
     return tuple(parameters)
 
 

@@ -161,7 +161,8 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
         std::memcpy(&driver, functions.data(), sizeof driver);
         auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
         auto* made = new Override{
-            op, c10::Device(device_type).type(), driver, {}, outcomes[0], outcomes[1], outcomes[2], max_plans, planner, state_in(without_block.ptr())};
+            op,      c10::Device(device_type).type(), driver, {}, outcomes[0], outcomes[1], outcomes[2], max_plans,
+            planner, state_in(without_block.ptr())};
         for (int role : roles) made->roles.push_back(static_cast<Role>(role));
         return made;
       }))
