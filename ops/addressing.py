@@ -123,7 +123,8 @@ def _matrix_walks(shape: tuple[int, ...], strides: tuple[int, ...], axis: int, v
 def as_vector(tensor: Tensor | None) -> Operand | None:
     if tensor is None:
         return None
-    return Operand(tensor, *_walks(tensor.vector, _row_major(tensor.shape, tensor.strides)))
+    # A single element takes the same kernel as many.
+    return Operand(tensor, *_walks(tensor.vector, _row_major(tensor.shape, tensor.strides) or ((1, 1),)))
 
 
 def index_type(*tensors: Tensor) -> torch.dtype:

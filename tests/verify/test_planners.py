@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.benchmark.cases import CASES as BENCHMARKS
 from tests.plans import H100, plans_of, variants_of
+from xpu_extension import norm_multiply_dropout
 from xpu_extension.ops.plan import TYPE_NAMES, Device, Unsupported
 
 SMALL = Device("other", 2, 64, 16384, dtypes=frozenset(TYPE_NAMES) - {torch.float64}, max_threads=256)
@@ -28,6 +29,10 @@ CALLS = {
     "add of a scalar": lambda x, weight: x + len(x),
     "layer norm": lambda x, weight: F.layer_norm(x, weight.shape, weight, weight),
     "layer norm backward": norm_backward,
+    "rms norm": lambda x, weight: F.rms_norm(x, weight.shape, weight),
+    "group norm": lambda x, weight: F.group_norm(x, 1, weight, weight),
+    "fused gating": lambda x, weight: norm_multiply_dropout(x, x, weight, weight, dropout_ratio=0.1),
+    "mean of rows": lambda x, weight: x.mean(1),
     "sum of rows": lambda x, weight: x.sum(1),
     "sum of columns": lambda x, weight: x.sum(0),
     "sum of all": lambda x, weight: x.sum(),
