@@ -14,8 +14,6 @@ pytestmark = pytest.mark.usefixtures("each_launcher")
 ADD, ADD_, SUM = "add.Tensor", "add_.Tensor", "sum.dim_IntList"
 NORM, NORM_BACKWARD = "native_layer_norm", "native_layer_norm_backward"
 EVERY_OP = {ADD, ADD_, SUM, NORM, NORM_BACKWARD}
-# PyTorch's own kernels clear their results with these.
-FILLS = ["fill_", "zero_"]
 
 
 def test_a_block_serves_only_its_own_calls(block, x):
@@ -145,8 +143,8 @@ def test_disable_without_enable_does_nothing():
         ({"include": (NORM_BACKWARD, "sum")}, {NORM_BACKWARD, SUM}),
         ({"include": []}, set()),
         ({"exclude": []}, EVERY_OP),
-        ({"exclude": ["layer_norm", *FILLS]}, {ADD, ADD_, SUM}),
-        ({"exclude": {ADD_, "sum", *FILLS}}, {ADD, NORM, NORM_BACKWARD}),
+        ({"exclude": ["layer_norm"]}, {ADD, ADD_, SUM}),
+        ({"exclude": {ADD_, "sum"}}, {ADD, NORM, NORM_BACKWARD}),
         ({"include": ["add", "sum"], "exclude": [ADD]}, {ADD_, SUM}),
     ],
 )

@@ -73,7 +73,7 @@ def test_strict_belongs_to_the_innermost_block(block, enable, device):
     enable(strict=True)
     with block(strict=True), block():
         assert z.sum().item() == 8
-    with block(strict=True, exclude=["sum", "fill_"]):
+    with block(strict=True, exclude=["sum"]):
         assert z.sum().item() == 8
     with pytest.raises(StrictError, match="complex dtype"):
         z.sum()

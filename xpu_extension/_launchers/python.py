@@ -85,8 +85,10 @@ class Override:
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         deciding = current()
         block = deciding if deciding.launcher is self.launcher else self._without_block
-        if block is None or self.name not in block.overloads or state.falling_back:
+        if block is None or state.falling_back:
             return self._native(args, kwargs)
+        if self.name not in block.overloads:
+            return self._native.fall_back(args, kwargs)
         values = self.signature.complete(args, kwargs) if kwargs else args
         key = (_default_dtype(), *map(_apply, self._readers, values))
         found = self._plans.get(key) or self._plan(key, self.signature.complete(args, kwargs))

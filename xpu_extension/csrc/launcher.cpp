@@ -68,7 +68,8 @@ struct Kernel final : c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     SharedBlock block;
     if (!falling_back && Py_IsInitialized() && !(block = blocks.current())) block = self.without_block;
-    if (!block || !block->serves[self.hit]) return native.callBoxed(op, keys, stack);
+    if (!block) return native.callBoxed(op, keys, stack);
+    if (!block->serves[self.hit]) return fall_back(op, keys, stack);
 
     const size_t count = self.roles.size();
     const c10::IValue* arguments = stack->data() + stack->size() - count;
@@ -87,6 +88,10 @@ struct Kernel final : c10::OperatorKernel {
     block->count(outcome);
     if (block->strict && decision->strict_error)
       raise_strict(op, keys, c10::ArrayRef(arguments, count), *decision->strict_error);
+    fall_back(op, keys, stack);
+  }
+
+  void fall_back(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     FallingBack scope;
     native.callBoxed(op, keys, stack);
   }
