@@ -46,7 +46,7 @@ def reduce_sum(
     length = reduced
     if PEEL > 1:
         _, length, edge, on_edge = peel(start, reduced, PEEL)
-        edges = tl.load(source[0] + start + edge, (row < kept) & on_edge & (split == 0), 0)
+        edges = tl.load(source[0] + start + edge, (row < tl.where(split == 0, kept, 0)) & on_edge, 0)
         start = (start + PEEL - 1) // PEEL * PEEL
 
     total = tl.zeros((KEPT, REDUCED), TOTAL)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
+from tests.launchers import unregister
 from tests.verify.accuracy import assert_accurate
 from tests.verify.cases import group_norm, instance_norm, rms_norm
 from tests.verify.cases.layer_norm import BACKWARD, FORWARD
@@ -89,6 +90,7 @@ def test_one_pass_inside_a_block_and_the_other_outside(inside, case, device):
     def run(args, served=None):
         *leaves, upstream = args
         options = {"include": [*case.hits, overload], "device": device.type, "strict": True}
+        unregister()  # while the overrides are installed, even a CPU forward outside them saves for the fused backward
         with use_open_triton(served == "forward", **options) as forward_report:
             y = case.call(*leaves)
         with use_open_triton(served == "backward", **options) as backward_report:
