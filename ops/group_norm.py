@@ -42,7 +42,7 @@ def group_norm(
     dtype, strides = _check(plan, x, samples, channels, size, groups, weight, bias)
     y = plan.allocate(x.dtype, x.shape, strides)
     means, rstds = plan.allocate(dtype, (samples, groups)), plan.allocate(dtype, (samples, groups))
-    normalise_planes(plan, x, planes_of(x, groups), weight, bias, eps, (means, rstds, None), y)
+    normalise_planes(plan, x, planes_of(x, groups), weight, bias, eps, (means, rstds, None, None), y)
     return y, means, rstds
 
 

@@ -70,7 +70,7 @@ def instance_norm(
             write_in_place(plan, running_variance)
             unbiased = real(planes.size / (planes.size - 1) if planes.size > 1 else math.inf, compute)
             running = as_vector(running_mean), as_vector(running_variance), momentum.passed_as(compute), unbiased
-        normalise_planes(plan, x, planes, weight, bias, eps, (means, rstds, running), y)
+        normalise_planes(plan, x, planes, weight, bias, eps, (means, rstds, running, None), y)
         return y, means, rstds
 
     require(running_mean is not None)

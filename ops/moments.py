@@ -2,8 +2,9 @@
 
 The variance always comes from deviations, never from a sum of raw squares, so that a large mean cancels nothing.
 
-A kernel's `statistics` argument is (means, rstds, running). `means` is None for RMS norm, which does not centre.
+A kernel's `statistics` argument is (means, rstds, running, copy). `means` is None for RMS norm, which does not centre.
 `running` is None, or (running mean, running variance, momentum, the factor that makes the variance unbiased).
+`copy` is None, or (a value for each row, where to save it for the backward pass).
 """
 
 from __future__ import annotations
@@ -62,6 +63,8 @@ def record(
     if statistics[2] is not None:
         _update(statistics[2][0], row, live, mean, statistics[2][2])
         _update(statistics[2][1], row, live, variance * statistics[2][3], statistics[2][2])
+    if statistics[3] is not None:
+        tl.store(statistics[3][1] + row, tl.load(statistics[3][0][0] + locate(row, statistics[3][0][1]), live), live)
 
 
 @jit
@@ -105,22 +108,31 @@ def streamed(
     start: tl.tensor,
     length: tl.tensor,
     COLUMNS: tl.constexpr,
+    PARTS: tl.tuple,
     STAGES: tl.constexpr,
     CENTRE: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> tl.tuple:
-    """The mean and variance of a stretch of a row. Each lane runs Welford's update, about zero unless it may CENTRE."""
-    lane = tl.arange(0, COLUMNS)
-    means = tl.zeros((COLUMNS,), COMPUTE)
-    squares = tl.zeros((COLUMNS,), COMPUTE)
+    """The mean and variance of a stretch of a row. Each lane runs Welford's update, about zero unless it may CENTRE.
+
+    A step's COLUMNS come in PARTS that share their lanes, which leaves the registers to loads in flight.
+    """
+    LANES: tl.constexpr = COLUMNS // len(PARTS)
+    lane = tl.arange(0, LANES)
+    means = tl.zeros((LANES,), COMPUTE)
+    squares = tl.zeros((LANES,), COMPUTE)
     for step in tl.range(tl.cdiv(length, COLUMNS), num_stages=STAGES):
-        index = step * COLUMNS + lane
-        values = tl.load(x[0] + offsets(x, (row, start + index)), index < length, 0, eviction_policy="evict_last")
-        before = tl.where(index < length, values.to(COMPUTE) - means, 0)
-        if CENTRE:
-            share = divide(tl.full((), 1, COMPUTE), step + 1)
-            means += before * share
-            squares += before * before * (1 - share)
-        else:
-            squares += before * before
-    return pooled(((length - lane + COLUMNS - 1) // COLUMNS).to(COMPUTE), means, squares, length)
+        indices = [step * COLUMNS + i * LANES + lane for i in PARTS]
+        values = [
+            tl.load(x[0] + offsets(x, (row, start + index)), index < length, 0, eviction_policy="evict_last")
+            for index in indices
+        ]
+        for i in tl.static_range(len(PARTS)):
+            before = tl.where(indices[i] < length, values[i].to(COMPUTE) - means, 0)
+            if CENTRE:
+                share = divide(tl.full((), 1, COMPUTE), step * len(PARTS) + i + 1)
+                means += before * share
+                squares += before * before * (1 - share)
+            else:
+                squares += before * before
+    return pooled(((length - lane + LANES - 1) // LANES).to(COMPUTE), means, squares, length)

@@ -116,7 +116,9 @@ def _dropout(mask: Tensor, ratio: float, compute: torch.dtype) -> tuple[Any, ...
     return mask, integer(mask.shape[-1]), real(1 / (1 - ratio) if ratio < 1 else 0.0, compute)
 
 
-@register("norm_multiply_dropout", "norm_multiply_dropout", namespace="xpu_extension", keyed=("ratio",))
+@register(
+    "norm_multiply_dropout", "norm_multiply_dropout", namespace="xpu_extension", standalone=True, keyed=("ratio",)
+)
 def forward(
     plan: Plan,
     x: Tensor,
@@ -144,6 +146,7 @@ def forward(
     "norm_multiply_dropout",
     backward=True,
     namespace="xpu_extension",
+    standalone=True,
     keyed=("ratio",),
 )
 def backward(

@@ -28,11 +28,8 @@ class Op:
     stand_in: Callable[..., Any] | None = None
     """A kernel composed of ATen ops, for devices on which PyTorch has none."""
     namespace: str = "aten"
-
-    @property
-    def is_custom(self) -> bool:
-        """An op of our own. Whoever calls it asks for our kernel, so on a GPU it needs no block."""
-        return self.namespace != "aten"
+    standalone: bool = False
+    """Users call it by name and so ask for our kernel. On a GPU it needs no block."""
 
 
 OPS: dict[str, Op] = {}

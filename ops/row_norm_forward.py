@@ -129,7 +129,8 @@ def normalise_rows(
     if needs_staging(x, axis, tile.rows if tile else 1) and y.dtype == x.dtype:
         x = staged(plan, x, y)
     index = index_type(x, weight or x, bias or x, *gate.tensors)
-    arguments = as_matrix(x, axis), as_matrix(y, axis), as_vector(weight), as_vector(bias), (means, rstds, None), eps
+    statistics = means, rstds, None, None
+    arguments = as_matrix(x, axis), as_matrix(y, axis), as_vector(weight), as_vector(bias), statistics, eps
     if tile is None:
         normalise_wide_rows(plan, arguments, gate, rows, width, index)
         return

@@ -27,6 +27,7 @@ def segment_moments(
     width: tl.tensor,
     segment: tl.tensor,
     COLUMNS: tl.constexpr,
+    PARTS: tl.tuple,
     STAGES: tl.constexpr,
     CENTRE: tl.constexpr,
     INDEX: tl.constexpr,
@@ -36,7 +37,9 @@ def segment_moments(
     segments = tl.cdiv(width, segment)
     start = program % segments * segment
     length = tl.minimum(segment, width - start)
-    mean, variance = streamed(x, program // segments, start, length, COLUMNS, STAGES, CENTRE, partials.dtype.element_ty)
+    mean, variance = streamed(
+        x, program // segments, start, length, COLUMNS, PARTS, STAGES, CENTRE, partials.dtype.element_ty
+    )
     tl.store(partials + 2 * program, mean)
     tl.store(partials + 2 * program + 1, variance * length)
 
@@ -78,6 +81,7 @@ def wide_norm(
     width: tl.tensor,
     segment: tl.tensor,
     COLUMNS: tl.constexpr,
+    PARTS: tl.tuple,
     STAGES: tl.constexpr,
     SEGMENTS: tl.constexpr,
     LONG_PLANES: tl.constexpr,
@@ -90,7 +94,7 @@ def wide_norm(
     start = tl.program_id(0).to(INDEX) % segments * segment
     length = tl.minimum(segment, width - start)
     if partials is None:
-        mean, variance = streamed(x, row, start, length, COLUMNS, STAGES, statistics[0] is not None, COMPUTE)
+        mean, variance = streamed(x, row, start, length, COLUMNS, PARTS, STAGES, statistics[0] is not None, COMPUTE)
     else:
         which = tl.arange(0, SEGMENTS)
         used, pair = which < segments, partials + 2 * (row * segments + which)
@@ -146,7 +150,8 @@ def normalise_wide_rows(
         tile = tile._replace(stages=1)  # the compiler would prefetch a parameter or a gate for every element
     segment = segment_length(plan.device, rows, width, tile.columns)
     programs, partials = rows * cdiv(width, segment), None
-    sizes = integer(width, x.vector), integer(segment, x.vector), tile.columns, tile.stages
+    parts = tuple(range(max(1, tile.columns // (tile.threads * x.vector))))
+    sizes = integer(width, x.vector), integer(segment, x.vector), tile.columns, parts, tile.stages
     if segment < width:
         partials = plan.allocate(compute_type(x.dtype), (programs, 2))
         plan.launch(segment_moments, programs, source, partials, *sizes, centre, index, threads=tile.threads)

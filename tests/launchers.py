@@ -112,5 +112,5 @@ def unregister():
         _, registration = _registration._registrations.popitem()
         assert registration.users == 0
         _registration._destroy(registration.libraries)
-    while _registration._custom:
-        _registration._destroy(_registration._custom.popitem()[1])
+    while _registration._standalone:
+        _registration._destroy(_registration._standalone.popitem()[1])

@@ -1,11 +1,14 @@
 """Plans a call for any device, present or not, by running it on meta tensors."""
 
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xpu_extension._launchers.variant import split
 from xpu_extension._planning import Signature
+from xpu_extension._shortcuts import instance_norm
 from xpu_extension.ops import OPS
 from xpu_extension.ops.plan import Device
 
@@ -40,7 +43,11 @@ def plans_of(call, args, device=H100):
     args = tree_map_only(torch.Tensor, _on_meta, args)
     # Autograd would take `_fused_rms_norm` apart on the meta device, so it is left out where it is not needed.
     trains = any(getattr(arg, "requires_grad", False) for arg in tree_leaves(args))
-    with torch.inference_mode(not trains), _Planner(device) as planner:
+    with (
+        torch.inference_mode(not trains),
+        mock.patch.object(torch, "instance_norm", _instance_norm),
+        _Planner(device) as planner,
+    ):
         call(*args)
     return planner.plans
 
@@ -48,6 +55,12 @@ def plans_of(call, args, device=H100):
 def variants_of(call, args, device=H100):
     """The kernels that `call(*args)` would compile."""
     return [split(launch)[0] for plan in plans_of(call, args, device) for launch in plan.launches]
+
+
+def _instance_norm(*args):
+    """No shortcut is installed for the meta device."""
+    result = instance_norm.shortcut(*args)
+    return aten.instance_norm(*args) if result is None else result
 
 
 def _on_meta(tensor):

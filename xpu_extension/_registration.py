@@ -13,6 +13,8 @@ import torch
 from ._backend import Backend
 from ._launchers.choice import Launcher, choose_launcher
 from ._private.torch_api import destroy_library, has_kernel, hide_from_dynamo, is_only_thread
+from ._shortcuts import SHORTCUTS
+from ._shortcuts.routing import Shortcut
 
 if TYPE_CHECKING:
     from .ops.registry import Op
@@ -27,7 +29,7 @@ class _Registration:
 
 _lock = threading.RLock()
 _registrations: dict[Backend, _Registration] = {}
-_custom: dict[Backend, list[torch.library.Library]] = {}
+_standalone: dict[Backend, list[torch.library.Library]] = {}
 _stand_ins: list[torch.library.Library] = []
 
 if hasattr(os, "register_at_fork"):
@@ -57,18 +59,18 @@ def launchers() -> list[Launcher]:
         return [registration.launcher for registration in _registrations.values()]
 
 
-def serve_custom_ops(backend: Backend) -> None:
-    """On a GPU our own ops run their kernels with or without a block, so these are installed for good."""
+def serve_standalone_ops(backend: Backend) -> None:
+    """On a GPU these run their kernels with or without a block, so they are installed for good."""
     from .ops import OPS
 
     launcher = _launcher_for(backend, strict=False)
     with _lock:
-        if backend not in _custom:
-            _custom[backend] = _install(launcher, [op for op in OPS.values() if op.is_custom])
+        if backend not in _standalone:
+            _standalone[backend] = _install(launcher, [op for op in OPS.values() if op.standalone])
 
 
-def serves_custom_ops(backend: Backend) -> bool:
-    return backend in _custom
+def serves_standalone_ops(backend: Backend) -> bool:
+    return backend in _standalone
 
 
 def _launcher_for(backend: Backend, strict: bool) -> Launcher:
@@ -78,7 +80,8 @@ def _launcher_for(backend: Backend, strict: bool) -> Launcher:
 
 
 def _register(backend: Backend, launcher: Launcher) -> _Registration:
-    registration = _registrations[backend] = _Registration(launcher, _install(launcher, _ops_for(backend)))
+    libraries = _install(launcher, _ops_for(backend), SHORTCUTS)
+    registration = _registrations[backend] = _Registration(launcher, libraries)
     return registration
 
 
@@ -88,7 +91,7 @@ def _ops_for(backend: Backend) -> list[Op]:
 
     ops = []
     for op in OPS.values():
-        if op.is_custom and not backend.interpreted:
+        if op.standalone and not backend.interpreted:
             continue
         if not has_kernel(op.namespace, op.overload, backend.dispatch_key):
             if op.stand_in is None:
@@ -100,11 +103,13 @@ def _ops_for(backend: Backend) -> list[Op]:
     return ops
 
 
-def _install(launcher: Launcher, ops: Sequence[Op]) -> list[torch.library.Library]:
+def _install(launcher: Launcher, ops: Sequence[Op], shortcuts: Sequence[Shortcut] = ()) -> list[torch.library.Library]:
     libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in {op.namespace for op in ops}}
     try:
         for op in ops:
             launcher.install(op.overload, libraries[op.namespace])
+        for shortcut in shortcuts:
+            shortcut.install(libraries["aten"], launcher.backend)
     except BaseException:
         _destroy(libraries.values())
         raise

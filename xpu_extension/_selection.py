@@ -25,10 +25,10 @@ def all_overloads() -> frozenset[str]:
 
 
 @functools.cache
-def _custom_overloads() -> frozenset[str]:
+def _standalone_overloads() -> frozenset[str]:
     from .ops import OPS
 
-    return frozenset(op.overload for op in OPS.values() if op.is_custom)
+    return frozenset(op.overload for op in OPS.values() if op.standalone)
 
 
 def registered_ops() -> list[str]:
@@ -44,8 +44,8 @@ def counted_under(name: object) -> list[str]:
 
 
 def select(include: Names, exclude: Names) -> frozenset[str]:
-    """A call of one of our own ops asks for its kernel, so `include` need not name it."""
-    chosen = all_overloads() if include is None else _resolve(include, "include") | _custom_overloads()
+    """A call of a standalone op asks for its kernel, so `include` need not name it."""
+    chosen = all_overloads() if include is None else _resolve(include, "include") | _standalone_overloads()
     return chosen if exclude is None else chosen - _resolve(exclude, "exclude")
 
 

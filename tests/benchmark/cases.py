@@ -212,7 +212,7 @@ def rms_norm_backward_case(group: str, grad: Operand) -> Case:
 
 
 def plane_norm_cases(group: str, run: Callable, x: Operand) -> list[Case]:
-    """Forward, and forward with backward. A hit of "instance_norm" is PyTorch's op or cuDNN's, as PyTorch chose."""
+    """Forward, and forward with backward."""
     channel, name = Operand(x.dtype, x.sizes[1:2]), run.__name__
     forward = Case(f"{name} {x}", group, _maker(x, channel, channel), run, (name,), 2 * x.nbytes)
     return [forward, training(forward, name, 5 * x.nbytes)]

@@ -54,7 +54,7 @@ def check(case, device):
             ours = case.call(*our_args)
         native = case.call(*native_args)
         assert not report.fallbacks
-        assert set(case.hits) <= set(report.hits), "the Triton kernel did not run"
+        assert all(report.hits[name] for name in case.hits), "the Triton kernel did not run"
         assert _metadata(ours, our_args) == _metadata(native, native_args)
         _assert_only_results_written(args, our_args, ours)
         if case.exact and device.type != "cpu":

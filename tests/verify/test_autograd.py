@@ -32,8 +32,12 @@ def group(x, weight, bias):
 
 
 def instance(x, weight, bias=None):
-    """On a GPU, PyTorch sends it to cuDNN if there is a bias."""
     return F.instance_norm(x, weight=weight, bias=bias)
+
+
+def cudnn_instance(x, weight, bias):
+    """On a GPU, PyTorch sends it to cuDNN. The running statistics keep it off our shortcut."""
+    return F.instance_norm(x, weight.detach().clone(), weight.detach().abs(), weight, bias)
 
 
 def norm_args(dtype=torch.float32, shape=(67, 100), parameters=2):
@@ -54,7 +58,8 @@ DIFFERENTIABLE = [
     Case("rms_norm", rms_norm.HITS, rms, (leaf(3, 5), leaf(5))),
     Case("group_norm", group_norm.HITS, group, (leaf(2, 6, 5), leaf(6), leaf(6))),
     Case("instance_norm", instance_norm.HITS, instance, (leaf(2, 3, 5), leaf(3))),
-    Case("cuDNN instance_norm", instance_norm.CUDNN_HITS, instance, (leaf(2, 3, 5), leaf(3), leaf(3)), gpu=True),
+    Case("affine instance_norm", instance_norm.AFFINE_HITS, instance, (leaf(2, 3, 5), leaf(3), leaf(3))),
+    Case("cuDNN instance_norm", instance_norm.CUDNN_HITS, cudnn_instance, (leaf(2, 3, 5), leaf(3), leaf(3)), gpu=True),
 ]
 
 
@@ -77,7 +82,7 @@ SAVING = [
         ("instance_norm", instance_norm.HITS, instance, PLANES, 1),
     ]
     for dtype in (torch.float32, torch.bfloat16)
-] + [Case("cuDNN instance_norm", instance_norm.CUDNN_HITS, instance, norm_args(shape=PLANES), gpu=True)]
+] + [Case("cuDNN instance_norm", instance_norm.CUDNN_HITS, cudnn_instance, norm_args(shape=PLANES), gpu=True)]
 
 
 @each(SAVING)

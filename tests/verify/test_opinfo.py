@@ -28,7 +28,7 @@ OPS = {
     "mean": ("mean.dim", (float32,)),
     "nn.functional.rms_norm": ("_fused_rms_norm", (float32,)),
     "nn.functional.group_norm": ("native_group_norm", (bfloat16,)),
-    "nn.functional.instance_norm": ("native_batch_norm", (bfloat16,)),
+    "nn.functional.instance_norm": ("instance_norm", (bfloat16,)),
 }
 BIT_IDENTICAL = {"add", "sub", "mul", "fill", "zero_", "zeros_like"}
 # The samples of add cover the pointwise engine's layouts. The special values are in those of rank 0 and 1.

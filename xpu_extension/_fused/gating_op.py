@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._custom_op import register_autograd
 from . import composed
-from .custom_op import define, register_autograd
+from .standalone import define
 
 
 def _fake_forward(

@@ -66,7 +66,7 @@ class CppLauncher:
         packet, _, overload = name.partition(".")
         planner = functools.partial(self._plan, signature, outcomes[0])
         without_block = None
-        if signature.op.is_custom and not self.backend.interpreted:
+        if signature.op.standalone and not self.backend.interpreted:
             without_block = self._module.new_block(outcomes[:1], False)
         return self._module.Override(
             *(f"{signature.op.namespace}::{packet}", overload, self.backend.type, self._driver.addresses),

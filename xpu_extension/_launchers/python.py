@@ -43,7 +43,7 @@ class PythonLauncher:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "Warning only once for all operators", UserWarning)
             self.overrides[overload].install(library)
-        self._warned |= not OPS[overload].is_custom
+        self._warned |= OPS[overload].namespace == "aten"
 
     def attach(self, block: Block) -> Totals:
         block.counts, block.launcher = defaultdict(int), self
@@ -64,7 +64,7 @@ class Override:
         self.name = op.overload
         self.launcher, self.backend = launcher, launcher.backend
         self._without_block = None
-        if op.is_custom and not self.backend.interpreted:
+        if op.standalone and not self.backend.interpreted:
             self._without_block = Block(self.backend, frozenset([self.name]))
             launcher.attach(self._without_block)
         self.signature = Signature(op)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._contextlib import context_decorator as decorate_with_context
 
 __all__ = ["decorate_with_context"]
@@ -97,6 +98,21 @@ def dispatch_key_of(device_type: str) -> str:
 
 def key_set_of(dispatch_key: str) -> Any:
     return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key))
+
+
+def plain_call_test(dispatch_key: str) -> Callable[[Any], bool]:
+    """Tells from its key set whether a call is on dense tensors of this backend, under no mode or transform."""
+    plain = 0
+    for key in (dispatch_key, f"Autograd{dispatch_key}", "ADInplaceOrView", "BackendSelect"):
+        plain |= key_set_of(key).raw_repr()
+    return lambda keys: not keys.raw_repr() & ~plain and forward_ad._current_level < 0
+
+
+def needs_composed_backward(grad: torch.Tensor) -> bool:
+    """Whether a backward pass is itself differentiated or batched, which only ATen's ops can follow."""
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return True
+    return torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 def view_flags_reader(overload: Any) -> Callable[[torch.Tensor], Any] | None:

@@ -11,6 +11,7 @@ from xpu_extension import is_enabled
 
 FORWARD, BACKWARD = HITS = "native_batch_norm", "native_batch_norm_backward"
 CUDNN_FORWARD, CUDNN_BACKWARD = CUDNN_HITS = "cudnn_batch_norm", "cudnn_batch_norm_backward"
+AFFINE_HITS = "affine_instance_norm", "affine_instance_norm_backward"
 SMALL = (3, 6, 7, 9)
 FROZEN, FP32 = {"grad": False}, {"dtype": float32}
 
@@ -50,6 +51,8 @@ def instance(
     weight, bias = (optional_leaf(shape[1:2], dtype, options) for options in (weight, bias))
     statistics = running_statistics(shape[1], weight.dtype if weight else dtype) if running else (None, None)
     args = (optional_leaf(shape, dtype, x), weight, bias, *statistics, Input(shape, dtype, **upstream))
+    if weight and bias and not running and function is F.instance_norm:
+        return Case(f"instance_norm {name}", AFFINE_HITS, call, args, **marks)
     if not cudnn:
         return Case(f"instance_norm {name}", HITS, call, args, **marks)
     # cuDNN has no backward for evaluation.
@@ -75,6 +78,13 @@ CASES = [
     *(sized(SMALL, dtype, running="update", edge=dtype == float32) for dtype in FLOATS),
     *(saved(FORWARD, dtype) for dtype in (float32, bfloat16)),
     saved(FORWARD, float32, training=False),
+    *(instance(f"affine {short_name(dtype)}", SMALL, dtype, edge=dtype == float16) for dtype in FLOATS),
+    instance("affine bf16 with fp32 parameters", SMALL, bfloat16, weight=FP32, bias=FP32),
+    instance("affine with strided parameters", SMALL, weight={"steps": (2,)}, bias={"steps": (3,)}),
+    instance("affine with a frozen weight", SMALL, weight=FROZEN),
+    instance("affine with frozen parameters", SMALL, weight=FROZEN, bias=FROZEN),
+    instance("affine gradient of a sum", SMALL, upstream={"steps": (0, 0, 0, 0)}),
+    instance("affine large planes", (2, 2, 201, 203), edge=True),
     sized((5, 3, 100)),
     sized((2, 3, 3, 5, 7)),
     sized((301, 5, 3, 3), bfloat16, edge=True),
@@ -100,10 +110,9 @@ CASES = [
     sized((1, 3, 2048, 2049), running="update", gpu=True),
     sized((2048, 64, 4, 4), float16, gpu=True),
     saved(CUDNN_FORWARD, float32, gpu=True),
-    *(instance(f"running={running}", SMALL, running=running, cudnn=True) for running in (None, "update", "use")),
+    *(instance(f"running={running}", SMALL, running=running, cudnn=True) for running in ("update", "use")),
     instance("fp16 with fp32 parameters", SMALL, float16, running="update", weight=FP32, bias=FP32, cudnn=True),
     sized(SMALL, float64, running="update", cudnn=True),
-    sized((5, 3, 100), cudnn=True),
-    sized((2, 3, 3, 5, 7), cudnn=True),
-    sized((4, 32, 256, 256), cudnn=True),
+    *(sized(shape, running="update", cudnn=True) for shape in [(6, 3, 100), (2, 3, 3, 5, 8), (4, 32, 256, 256)]),
+    instance("affine against cuDNN", (4, 32, 256, 256), cudnn=True, gpu=True),
 ]
