@@ -86,6 +86,7 @@ def _flags() -> list[str]:
         "-shared",
         "-fPIC",
         "-fvisibility=hidden",
+        "-fno-plt",
         f"-D_GLIBCXX_USE_CXX11_ABI={abi}",
     ]
 

@@ -44,10 +44,7 @@ struct Blocks {
 
   // Reading the list needs no GIL: it is never changed, and the thread's state keeps it and its blocks alive.
   SharedBlock current() {
-    using Stash = at::impl::ThreadLocalPythonObjects;
-    if (Stash::contains(thread_state_key)) {
-      const auto& stashed = Stash::get(thread_state_key);
-      PyObject* list = stashed->ptr(getPyInterpreter());
+    if (PyObject* list = stashed_object(thread_state_key)) {
       for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++) {
         PyObject* block = PyList_GET_ITEM(list, i);
         if (slot(block, closed_offset) != Py_True) return state_in(slot(block, state_offset));

@@ -1,4 +1,4 @@
-// Reading a call: the key of its plan, and its inputs by slot. This mirrors _keys.py and `Signature.inputs`.
+// Reading a call: the key of its plan, and its inputs by slot. This mirrors _launchers/keys.py and `Signature.inputs`.
 #pragma once
 
 #include <cmath>
@@ -83,13 +83,15 @@ struct Call {
     auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
     int64_t alignment = address == 0 ? 0 : address % 16 == 0 ? 1 : 2;
     const int64_t rank = tensor.dim(), device = tensor.get_device() + 1;
-    key.push_back(kTensor);
-    key.push_back(keys.raw_repr());
-    key.push_back(((rank * 1024 + device) * 256 + static_cast<int64_t>(tensor.scalar_type())) * 4 + alignment);
+    key.resize_for_overwrite(key.size() + 3 + 2 * rank);
+    int64_t* word = key.end() - 3 - 2 * rank;
+    *word++ = kTensor;
+    *word++ = keys.raw_repr();
+    *word++ = ((rank * 1024 + device) * 256 + static_cast<int64_t>(tensor.scalar_type())) * 4 + alignment;
     const int64_t *sizes = tensor.sizes().data(), *strides = tensor.strides().data();
     for (int64_t dim = 0; dim < rank; dim++) {
-      key.push_back(sizes[dim]);
-      key.push_back(strides[dim]);
+      *word++ = sizes[dim];
+      *word++ = strides[dim];
     }
   }
 

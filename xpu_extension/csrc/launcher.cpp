@@ -1,5 +1,5 @@
 // The boxed kernel registered for each op: find the call's plan, then replay it or fall back.
-// It knows nothing of any op, and enters Python only to plan a new kind of call. This mirrors _override.py.
+// It knows nothing of any op, and enters Python only to plan a new kind of call. This mirrors _launchers/python.py.
 #include <optional>
 #include <unordered_map>
 
@@ -97,8 +97,9 @@ struct Kernel final : c10::OperatorKernel {
   }
 
   struct FallingBack {
-    FallingBack() { falling_back = true; }
-    ~FallingBack() { falling_back = false; }
+    bool& flag = falling_back;
+    FallingBack() { flag = true; }
+    ~FallingBack() { flag = false; }
   };
 
   // An invalid call gets PyTorch's own error. Copies keep a valid one from changing its inputs.

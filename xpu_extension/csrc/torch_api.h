@@ -48,6 +48,23 @@ struct OperatorAccess {
 };
 template struct OperatorAccess<&c10::OperatorHandle::operatorDef_>;
 
+// This thread's Python objects. The public `contains` and `get` would search them three times for one.
+using Stash = std::unordered_map<std::string, std::shared_ptr<c10::SafePyObject>>;
+const Stash& thread_stash();
+
+template <auto objects>
+struct StashAccess {
+  friend const Stash& thread_stash() { return at::impl::ThreadLocalPythonObjects::get_state().*objects; }
+};
+template struct StashAccess<&at::impl::ThreadLocalPythonObjects::obj_dict_>;
+
+inline PyObject* stashed_object(const std::string& key) {
+  for (const auto& [name, object] : thread_stash()) {
+    if (name == key) return object->ptr(getPyInterpreter());
+  }
+  return nullptr;
+}
+
 // An argument as a Python kernel would receive it.
 inline py::object to_python(const c10::IValue& value, const c10::Argument& argument) {
   c10::TypePtr type = argument.real_type();
