@@ -18,6 +18,9 @@ from .plan import Number, Operand, Tensor, integer, remembered
 Dims = tuple[tuple[int, int], ...]
 """(size, stride) pairs, fastest first."""
 
+Walks = tuple[tuple[Any, ...], tuple[Number, ...]]
+"""The `kinds` and `numbers` of an `Operand`."""
+
 
 @jit
 def locate(index: tl.tensor, walk: tl.tuple) -> tl.tensor:
@@ -85,25 +88,24 @@ def _row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> Dims:
     return merge(zip(shape[::-1], strides[::-1], strict=True))
 
 
-@remembered
-def _walk(dims: Dims, vector: int) -> tuple[tuple[Any, ...], tuple[Number, ...]]:
+def _walk(dims: Dims, vector: int) -> list[Any]:
     """Strides 0 and 1 are compiled in. Of the other numbers, only whether they hold whole vectors is."""
     steps: list[Any] = []
     for size, stride in dims:
         steps += (integer(stride, vector) if stride > 1 else stride, integer(size, 1 if steps else vector))
-    steps = steps[:-1] or [integer(0, vector)]
-    numbers = [step for step in steps if type(step) is Number]
-    return tuple([step.kind if type(step) is Number else step for step in steps]), tuple(numbers)
+    return steps[:-1] or [integer(0, vector)]
 
 
 @remembered
-def _walks(vector: int, *axes: Dims) -> tuple[tuple[Any, ...], tuple[Number, ...]]:
-    kinds: tuple[Any, ...] = ()
-    numbers: tuple[Number, ...] = ()
-    for dims in axes:
-        walk = _walk(dims, vector)
-        kinds, numbers = (*kinds, walk[0]), numbers + walk[1]
-    return kinds, numbers
+def _described(vector: int, *axes: Dims) -> Walks:
+    walks = [_walk(dims, vector) for dims in axes]
+    kinds = tuple([tuple([step.kind if type(step) is Number else step for step in walk]) for walk in walks])
+    return kinds, tuple([step for walk in walks for step in walk if type(step) is Number])
+
+
+def _walks(vector: int, *axes: Dims) -> Walks:
+    # A walk leaves out the size of its slowest dimension, which is the one that a new shape most often changes.
+    return _described(vector, *[dims and (*dims[:-1], (0, dims[-1][1])) for dims in axes])
 
 
 def operand(tensor: Tensor, *axes: Dims) -> Operand:
@@ -116,15 +118,18 @@ def as_matrix(tensor: Tensor, axis: int) -> Operand:
 
 
 @remembered
-def _matrix_walks(shape: tuple[int, ...], strides: tuple[int, ...], axis: int, vector: int) -> tuple[Any, Any]:
+def _matrix_walks(shape: tuple[int, ...], strides: tuple[int, ...], axis: int, vector: int) -> Walks:
     return _walks(vector, _row_major(shape[:axis], strides[:axis]), _row_major(shape[axis:], strides[axis:]))
 
 
 def as_vector(tensor: Tensor | None) -> Operand | None:
-    if tensor is None:
-        return None
+    return Operand(tensor, *_vector_walks(tensor.shape, tensor.strides, tensor.vector)) if tensor else None
+
+
+@remembered
+def _vector_walks(shape: tuple[int, ...], strides: tuple[int, ...], vector: int) -> Walks:
     # A single element takes the same kernel as many.
-    return Operand(tensor, *_walks(tensor.vector, _row_major(tensor.shape, tensor.strides) or ((1, 1),)))
+    return _walks(vector, _row_major(shape, strides) or ((1, 1),))
 
 
 def index_type(*tensors: Tensor) -> torch.dtype:

@@ -157,7 +157,8 @@ def real(value: float, dtype: torch.dtype) -> Number:
     return Number(float(value), kind_of(TYPE_NAMES[dtype], 1))
 
 
-class Operand(NamedTuple):
+@dataclass(slots=True)
+class Operand:
     """The kernel argument `(tensor, *tuples)`, where the tuples hold Numbers and constants.
 
     They come taken apart into their `kinds` and their `numbers`, so that many plans can share that work.
@@ -168,7 +169,8 @@ class Operand(NamedTuple):
     numbers: tuple[Number, ...]
 
 
-class Launch(NamedTuple):
+@dataclass(slots=True)
+class Launch:
     """An argument is a Tensor, ScalarArgument, Number or Operand, a tuple of arguments, or else a constant."""
 
     kernel: Any

@@ -94,7 +94,9 @@ def wide_sweep(case, module):
         vectors, threads, stages = candidate
         return RowTile(1, vectors * threads * 16 // itemsize, threads, stages=stages)
 
-    candidates = list(itertools.product((1, 2, 4), (256, 512, 1024), (1, 3)))
+    candidates = list(itertools.product((1, 2), (256, 512, 1024), (1, 3)))
+    if module is wide_norm_forward:
+        candidates += [*itertools.product((4,), (256, 512, 1024), (1, 3)), (8, 512, 1), (2, 1024, 5), (4, 512, 5)]
     return Sweep(case, [(module, "wide_tile")], candidates, answer)
 
 
@@ -138,8 +140,12 @@ SWEEPS = [
     wide_sweep(*named("layer_norm_backward bf16 1024x32768"), gradient_sums),
     *(
         wide_sweep(case, module)
-        for name in ("instance_norm fp32 16x", "group_norm bf16 8x")
-        for case, module in zip(named(name), (wide_norm_forward, gradient_sums), strict=True)
+        for run, x in [(cases.instance_norm, fp32(16, 64, 256, 256)), (cases.group_norm, bf16(8, 320, 128, 128))]
+        for case, module in zip(cases.plane_norm_cases("", run, x), (wide_norm_forward, gradient_sums), strict=True)
+    ),
+    *(
+        wide_sweep(cases.plane_norm_cases("", run, x)[0], wide_norm_forward)
+        for run, x in [(cases.instance_norm, bf16(16, 64, 256, 256)), (cases.group_norm, bf16(2, 512, 256, 256))]
     ),
     *group_sweeps(cases.instance_norm, fp16(32, 256, 32, 32)),
     *group_sweeps(cases.instance_norm, bf16(256, 2048, 7, 7)),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..ops.plan import Kind, Launch, Number, Operand, ScalarArgument, Tensor
 
 Argument = Tensor | ScalarArgument | Number
-_NOT_CONSTANT = frozenset([Tensor, ScalarArgument, Number, Operand, tuple])
+_AT_RUN_TIME = frozenset([Tensor, ScalarArgument, Number])
 
 
 class Variant(NamedTuple):
@@ -28,20 +28,19 @@ def split(launch: Launch) -> tuple[Variant, list[Argument]]:
 
 
 def _strip(items: tuple[Any, ...], arguments: list[Argument]) -> tuple[Any, ...]:
-    parameters = list(items)
-    for index, item in enumerate(items):
+    parameters = []
+    for item in items:
         kind = type(item)
-        if kind not in _NOT_CONSTANT:
-            continue
         if kind is Operand:
-            tensor, kinds, numbers = item
-            arguments += (tensor, *numbers)
-            parameters[index] = (tensor.kind, *kinds)
-        elif kind is tuple:
-            parameters[index] = _strip(item, arguments)
-        else:
+            arguments.append(item.tensor)
+            arguments += item.numbers
+            item = (item.tensor.kind, *item.kinds)
+        elif kind in _AT_RUN_TIME:
             arguments.append(item)
-            parameters[index] = item.kind
+            item = item.kind
+        elif kind is tuple:
+            item = _strip(item, arguments)
+        parameters.append(item)
     return tuple(parameters)
 
 
