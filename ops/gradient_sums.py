@@ -1,4 +1,4 @@
-"""The first pass of a norm's backward when rows do not fit in registers: sum(h) and sum(h * n) along each row."""
+"""The first pass of a row norm's backward when rows do not fit in registers: sum(h) and sum(h * n) along each row."""
 
 from __future__ import annotations
 
@@ -6,29 +6,13 @@ from typing import Any
 
 import torch
 
-from .addressing import cdiv, offsets, power_of_two
+from .addressing import cdiv, offsets
 from .dtypes import compute_type
 from .language import jit, tl
-from .plan import Plan, Tensor, integer
+from .plan import Device, Plan, Tensor, integer
 from .rows import NO_GATE, Gate, RowTile, load_vector
-from .wide_norm_forward import segment_length, wide_tile
 
-
-@jit
-def load_normalised(
-    x: tl.tuple,
-    means: tl.tuple,
-    rstds: tl.tuple,
-    row: tl.tensor,
-    live: tl.tensor,
-    column: tl.tensor,
-    mask: tl.tensor,
-    COMPUTE: tl.constexpr,
-) -> tl.tensor:
-    values = tl.load(x[0] + offsets(x, (row, column)), live & mask, 0).to(COMPUTE)
-    if means is not None:
-        values -= load_vector(means, row, live, COMPUTE)
-    return values * load_vector(rstds, row, live, COMPUTE)
+MAX_SEGMENTS = 256
 
 
 @jit
@@ -66,22 +50,35 @@ def gradient_sums(
         if weight is not None:
             h *= load_vector(weight, column, mask, COMPUTE)
         level += h
-        slope += h * load_normalised(x, means, rstds, row, live, column, mask, COMPUTE)
+        n = tl.load(x[0] + offsets(x, (row, column)), live & mask, 0).to(COMPUTE)
+        if means is not None:
+            n -= load_vector(means, row, live, COMPUTE)
+        slope += h * (n * load_vector(rstds, row, live, COMPUTE))
     pair = sums + 2 * (row * segments + program % segments)
     tl.store(pair, tl.sum(level, 1, keep_dims=True), live)
     tl.store(pair + 1, tl.sum(slope, 1, keep_dims=True), live)
 
 
-def sum_gradients(
-    plan: Plan, inputs: tuple[Any, ...], rows: int, width: int, index: torch.dtype, gate: Gate = NO_GATE
-) -> Tensor:
+def wide_tile(device: Device, rows: int, itemsize: int) -> RowTile:
+    """With few programs on a multiprocessor, each has to prefetch."""
+    if rows >= 4 * device.multiprocessors:
+        return RowTile(1, 8192 // max(2, itemsize), 256)
+    return RowTile(1, 16384 // max(2, itemsize), 512, stages=3 if device.shared_bytes > 2**17 else 1)
+
+
+def _segment_length(device: Device, rows: int, width: int, columns: int) -> int:
+    """Rows are cut into segments only when there are too few of them to fill the device."""
+    if rows >= device.multiprocessors or width <= 4 * columns:
+        return width
+    segments = min(MAX_SEGMENTS, max(2, 2 * device.multiprocessors // rows))
+    return cdiv(width, segments * columns) * columns
+
+
+def sum_gradients(plan: Plan, inputs: tuple[Any, ...], rows: int, width: int, index: torch.dtype, gate: Gate) -> Tensor:
     """`inputs` are the kernel's up to `rstds`. Returns both sums of each segment, as (rows, segments, 2)."""
     x = inputs[1].tensor
     tile = wide_tile(plan.device, rows, x.dtype.itemsize)
-    if width < tile.columns:
-        columns = power_of_two(width)
-        tile = RowTile(max(1, 512 * x.vector // columns), columns, 128)
-    segment = segment_length(plan.device, rows, width, tile.columns)
+    segment = _segment_length(plan.device, rows, width, tile.columns)
     segments = cdiv(width, segment)
     sums = plan.allocate(compute_type(x.dtype), (rows, segments, 2))
     extent = integer(rows), integer(width, x.vector), integer(segment, x.vector)

@@ -107,32 +107,42 @@ def streamed(
     row: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
-    COLUMNS: tl.constexpr,
+    LANES: tl.constexpr,
     PARTS: tl.tuple,
-    STAGES: tl.constexpr,
     CENTRE: tl.constexpr,
     COMPUTE: tl.constexpr,
+    KEEP: tl.constexpr,
 ) -> tl.tuple:
-    """The mean and variance of a stretch of a row. Each lane runs Welford's update, about zero unless it may CENTRE.
+    """The mean and variance of a stretch of a row, about zero unless it may CENTRE.
 
-    A step's COLUMNS come in PARTS that share their lanes, which leaves the registers to loads in flight.
+    Each lane sums deviations from one of its own elements, so that what cancels is bounded by how few those are.
+    A step comes in PARTS that share their LANES, which leaves the registers to loads in flight.
     """
-    LANES: tl.constexpr = COLUMNS // len(PARTS)
+    COLUMNS: tl.constexpr = LANES * len(PARTS)
     lane = tl.arange(0, LANES)
-    means = tl.zeros((LANES,), COMPUTE)
-    squares = tl.zeros((LANES,), COMPUTE)
-    for step in tl.range(tl.cdiv(length, COLUMNS), num_stages=STAGES):
-        indices = [step * COLUMNS + i * LANES + lane for i in PARTS]
+    pivots, sums, squares = tl.zeros((LANES,), COMPUTE), tl.zeros((LANES,), COMPUTE), tl.zeros((LANES,), COMPUTE)
+    for first in range(0, length, COLUMNS):
+        indices = [first + i * LANES + lane for i in PARTS]
         values = [
-            tl.load(x[0] + offsets(x, (row, start + index)), index < length, 0, eviction_policy="evict_last")
+            tl.load(x[0] + offsets(x, (row, start + index)), index < length, 0, eviction_policy=KEEP)
             for index in indices
         ]
+        if CENTRE:
+            # The last one loaded. With the first, the compiler would put off the other loads to save registers.
+            last = values[0]
+            for i in tl.static_range(1, len(PARTS)):
+                last = tl.where(indices[i] < length, values[i], last)
+            pivots = tl.where(first == 0, last.to(COMPUTE), pivots)
         for i in tl.static_range(len(PARTS)):
-            before = tl.where(indices[i] < length, values[i].to(COMPUTE) - means, 0)
+            deviations = values[i].to(COMPUTE)
             if CENTRE:
-                share = divide(tl.full((), 1, COMPUTE), step * len(PARTS) + i + 1)
-                means += before * share
-                squares += before * before * (1 - share)
-            else:
-                squares += before * before
-    return pooled(((length - lane + LANES - 1) // LANES).to(COMPUTE), means, squares, length)
+                deviations = tl.where(indices[i] < length, deviations - pivots, 0)
+                sums += deviations
+            squares += deviations * deviations
+    if CENTRE:
+        rounds, has_more = (length // LANES).to(COMPUTE), lane < length % LANES
+        counts = tl.where(has_more, rounds + 1, rounds)
+        shifts = sums * tl.where(has_more, 1 / (rounds + 1), 1 / tl.maximum(rounds, 1))
+        return pooled(counts, pivots + shifts, squares - sums * shifts, length)
+    else:
+        return tl.zeros((), COMPUTE), divide(tl.sum(squares), length)

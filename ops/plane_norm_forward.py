@@ -64,7 +64,7 @@ def normalise_planes(
     tile = group_tile(planes.channels, planes.size, x.dtype.itemsize, 1)
     if tile is None:
         matrices = as_matrix(planes.split(x), 2), as_matrix(planes.split(y), 2)
-        parameters = planes.parameter(weight, planes.size), planes.parameter(bias, planes.size)
+        parameters = planes.parameter(weight), planes.parameter(bias)
         arguments = *matrices, *parameters, statistics, eps.passed_as(compute)
         normalise_wide_rows(plan, arguments, NO_GATE, groups, width, index, planes.size)
         return

@@ -37,13 +37,13 @@ class Planes(NamedTuple):
         tensor = self.split(tensor)
         return operand(tensor, dims_of(tensor, 0, 2), dims_of(tensor, 2, 3), dims_of(tensor, 3))
 
-    def parameter(self, tensor: Tensor | None, plane: int = 1) -> Operand | None:
-        """A value for each channel, by the groups of all samples and by the channels of a group, `plane` times each."""
+    def parameter(self, tensor: Tensor | None) -> Operand | None:
+        """A value for each channel, by the groups of all samples and by the channels of a group."""
         if tensor is None:
             return None
         (stride,) = tensor.strides
         groups = merge([(self.groups, self.channels * stride), (self.samples, 0)])
-        return operand(tensor, groups, merge([(plane, 0), (self.channels, stride)]) or ((1, 0),))
+        return operand(tensor, groups, merge([(self.channels, stride)]) or ((1, 0),))
 
     def extent(self, vector: int) -> tuple[Any, ...]:
         return integer(self.channels, vector if self.size == 1 else 1), integer(self.size, vector)

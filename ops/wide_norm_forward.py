@@ -1,8 +1,4 @@
-"""Forward pass of the norms on rows too wide for registers.
-
-A row is read twice, the second time from cache if it is still there. When rows are too few to fill the device they are
-cut into segments, and the first reading is a launch of its own.
-"""
+"""Forward pass of the norms on rows too wide for registers. Each piece of a row is read twice, once from cache."""
 
 from __future__ import annotations
 
@@ -10,38 +6,13 @@ from typing import Any
 
 import torch
 
-from .addressing import cdiv, offsets
-from .dtypes import compute_type, convert
+from .addressing import cdiv, locate, offsets
+from .dtypes import convert
+from .exchange import PieceTile, allocate_board, exchange, nothing_known
 from .language import jit, tl
 from .moments import inverse_deviation, pooled, record, streamed
 from .plan import Device, Plan, integer
-from .rows import NO_GATE, Gate, RowTile
-
-MAX_SEGMENTS = 256
-
-
-@jit
-def segment_moments(
-    x: tl.tuple,
-    partials: tl.tensor,
-    width: tl.tensor,
-    segment: tl.tensor,
-    COLUMNS: tl.constexpr,
-    PARTS: tl.tuple,
-    STAGES: tl.constexpr,
-    CENTRE: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> None:
-    # Last rows first, so that the next launch starts on what is still in cache.
-    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX)
-    segments = tl.cdiv(width, segment)
-    start = program % segments * segment
-    length = tl.minimum(segment, width - start)
-    mean, variance = streamed(
-        x, program // segments, start, length, COLUMNS, PARTS, STAGES, CENTRE, partials.dtype.element_ty
-    )
-    tl.store(partials + 2 * program, mean)
-    tl.store(partials + 2 * program + 1, variance * length)
+from .rows import NO_GATE, Gate
 
 
 @jit
@@ -51,20 +22,24 @@ def _parameter(
     first: tl.tensor,
     column: tl.tensor,
     width: tl.tensor,
+    plane: tl.tensor,
     LONG_PLANES: tl.constexpr,
+    COMPUTE: tl.constexpr,
 ) -> tl.tensor:
-    """A row norm's parameters have a value for each column. A group norm's are a matrix, constant over each plane."""
-    if len(parameter) == 2:
-        return tl.load(parameter[0] + offsets(parameter, (column,)), column < width, 0)
+    """A row norm's parameters have a value for each column. A group norm's have one for each `plane` columns."""
+    if plane is None:
+        return tl.load(parameter[0] + offsets(parameter, (column,)), column < width, 0).to(COMPUTE)
     elif LONG_PLANES:
         # The columns lie in at most two planes.
-        early = offsets(parameter, (row, first))
-        late = offsets(parameter, (row, tl.minimum(first + column.shape[0], width) - 1))
-        is_early = offsets(parameter, (row, column)) == early
-        return tl.where(is_early, tl.load(parameter[0] + early), tl.load(parameter[0] + late))
+        channel = first // plane
+        edge = (channel + 1) * plane
+        early = tl.load(parameter[0] + offsets(parameter, (row, channel)))
+        late = tl.load(parameter[0] + offsets(parameter, (row, channel + 1)), edge < width, 0)
+        return tl.where(column < edge, early.to(COMPUTE), late.to(COMPUTE))
     else:
         # Without a mask, the compiler loads once for each vector.
-        return tl.load(parameter[0] + tl.where(column < width, offsets(parameter, (row, column)), 0))
+        channel = locate(column, (0, plane, 1))
+        return tl.load(parameter[0] + offsets(parameter, (row, tl.where(column < width, channel, 0)))).to(COMPUTE)
 
 
 @jit
@@ -77,93 +52,92 @@ def wide_norm(
     eps: tl.tensor,
     gate: tl.tuple,
     GATE: tl.constexpr,
-    partials: tl.tensor,
+    board: tl.tuple,
     width: tl.tensor,
-    segment: tl.tensor,
-    COLUMNS: tl.constexpr,
+    length: tl.tensor,
+    plane: tl.tensor,
+    LANES: tl.constexpr,
     PARTS: tl.tuple,
-    STAGES: tl.constexpr,
-    SEGMENTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr,
     LONG_PLANES: tl.constexpr,
+    KEEP: tl.constexpr,
+    DROP: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program for each segment of a row. Without `partials` from `segment_moments`, a segment is the whole row."""
+    """One program for each piece of a row, of this `length`. Without a `board`, that is the whole row."""
     COMPUTE: tl.constexpr = eps.dtype
-    segments = tl.cdiv(width, segment)
-    row = tl.program_id(0).to(INDEX) // segments
-    start = tl.program_id(0).to(INDEX) % segments * segment
-    length = tl.minimum(segment, width - start)
-    if partials is None:
-        mean, variance = streamed(x, row, start, length, COLUMNS, PARTS, STAGES, statistics[0] is not None, COMPUTE)
+    CENTRE: tl.constexpr = statistics[0] is not None
+    pieces = tl.cdiv(width, length).to(tl.int32)
+    row, own = (tl.program_id(0) // pieces).to(INDEX), tl.program_id(0) % pieces
+    if board is None:
+        mean, variance = streamed(x, row, 0, width, LANES, PARTS, CENTRE, COMPUTE, KEEP)
     else:
-        which = tl.arange(0, SEGMENTS)
-        used, pair = which < segments, partials + 2 * (row * segments + which)
-        counts = tl.where(used, tl.minimum(segment, width - which.to(INDEX) * segment), 0).to(COMPUTE)
-        mean, variance = pooled(counts, tl.load(pair, used, 0), tl.load(pair + 1, used, 0), width)
+        piece, known = own, nothing_known(board, pieces, SLOTS)
+        while piece < pieces:
+            skipped = piece.to(INDEX) * length
+            count = tl.minimum(length, width - skipped)
+            centre, spread = streamed(x, row, skipped, count, LANES, PARTS, CENTRE, COMPUTE, KEEP)
+            piece, known = exchange(board, known, row, pieces, own, piece, centre, spread * count)
+        slot = tl.arange(0, SLOTS).to(INDEX)
+        counts = tl.where(slot < pieces, tl.minimum(length, width - slot * length), 0).to(COMPUTE)
+        mean, variance = pooled(counts, known[0].to(COMPUTE, bitcast=True), known[1].to(COMPUTE, bitcast=True), width)
     rstd = inverse_deviation(variance, eps)
-    record(statistics, row, start == 0, mean, variance, rstd)
+    record(statistics, row, own == 0, mean, variance, rstd)
 
-    steps = tl.cdiv(length, COLUMNS)
-    for step in tl.range(steps, num_stages=STAGES):
+    start = own.to(INDEX) * length
+    steps = tl.cdiv(tl.minimum(length, width - start), COLUMNS)
+    for step in range(steps):
         # Backwards, since the end of the row was read last.
         first = start + (steps - 1 - step) * COLUMNS
         column = first + tl.arange(0, COLUMNS)
         live = column < width
-        values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy="evict_first")
+        values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy=DROP)
         values = (values.to(COMPUTE) - mean) * rstd
         if weight is not None:
-            values *= _parameter(weight, row, first, column, width, LONG_PLANES).to(COMPUTE)
+            values *= _parameter(weight, row, first, column, width, plane, LONG_PLANES, COMPUTE)
         if bias is not None:
-            values += _parameter(bias, row, first, column, width, LONG_PLANES).to(COMPUTE)
+            values += _parameter(bias, row, first, column, width, plane, LONG_PLANES, COMPUTE)
         if GATE is not None:
             rows = row + tl.zeros((1, 1), INDEX)
             values *= tl.reshape(
                 GATE(gate, rows, rows >= 0, first, column[None, :], live[None, :], COMPUTE), (COLUMNS,)
             )
         y_pointers = y[0] + offsets(y, (row, column))
-        tl.store(y_pointers, convert(values, y[0].dtype.element_ty), live, eviction_policy="evict_first")
+        tl.store(y_pointers, convert(values, y[0].dtype.element_ty), live, eviction_policy=DROP)
 
 
-def wide_tile(device: Device, rows: int, itemsize: int) -> RowTile:
-    """With few programs on a multiprocessor, each has to prefetch."""
-    if rows >= 4 * device.multiprocessors:
-        return RowTile(1, 8192 // max(2, itemsize), 256)
-    return RowTile(1, 16384 // max(2, itemsize), 512, stages=3 if device.shared_bytes > 2**17 else 1)
-
-
-def segment_length(device: Device, rows: int, width: int, columns: int) -> int:
-    """Rows are cut into segments only when there are too few of them to fill the device."""
-    if rows >= device.multiprocessors or width <= 4 * columns:
-        return width
-    segments = min(MAX_SEGMENTS, max(2, 2 * device.multiprocessors // rows))
-    return cdiv(width, segments * columns) * columns
+def piece_tile(device: Device, itemsize: int) -> PieceTile:
+    return PieceTile(128, 4, 4, 2 if itemsize == 2 else 4)
 
 
 def normalise_wide_rows(
     plan: Plan, arguments: tuple[Any, ...], gate: Gate, rows: int, width: int, index: torch.dtype, plane: int = 0
 ) -> None:
     """`arguments` are those of `wide_norm` up to `eps`. `plane` is a group norm's plane size."""
-    source, centre = arguments[0], arguments[4][0] is not None
-    x = source.tensor
-    tile = wide_tile(plan.device, rows, x.dtype.itemsize)
-    if 0 < plane < tile.columns or gate is not NO_GATE:
-        tile = tile._replace(stages=1)  # the compiler would prefetch a parameter or a gate for every element
-    segment = segment_length(plan.device, rows, width, tile.columns)
-    programs, partials = rows * cdiv(width, segment), None
-    parts = tuple(range(max(1, tile.columns // (tile.threads * x.vector))))
-    sizes = integer(width, x.vector), integer(segment, x.vector), tile.columns, parts, tile.stages
-    if segment < width:
-        partials = plan.allocate(compute_type(x.dtype), (programs, 2))
-        plan.launch(segment_moments, programs, source, partials, *sizes, centre, index, threads=tile.threads)
+    device, x = plan.device, arguments[0].tensor
+    tile = piece_tile(device, x.dtype.itemsize)
+    lanes = tile.threads * x.vector
+    columns = lanes * tile.vectors
+    piece = columns * max(tile.steps, cdiv(width, columns * tile.most_pieces(device)))
+    pieces = cdiv(width, piece)
+    columns = lanes * min(tile.second, tile.vectors)
+    if gate is not NO_GATE or plane < columns:
+        columns = lanes * min(2, tile.vectors)  # a gate or a parameter for each element takes registers
     plan.launch(
         wide_norm,
-        programs,
-        *arguments,
-        *gate[:2],
-        partials,
-        *sizes,
-        MAX_SEGMENTS,
-        plane >= tile.columns,
-        index,
+        rows * pieces,
+        *(*arguments, *gate[:2], allocate_board(plan, x, rows, pieces)),
+        *(integer(width, x.vector), integer(piece, x.vector), integer(plane, x.vector) if plane else None),
+        *(
+            lanes,
+            tuple(range(tile.vectors)),
+            columns,
+            tile.slots(device),
+            plane >= columns,
+            tile.keep,
+            tile.drop,
+            index,
+        ),
         threads=tile.threads,
     )

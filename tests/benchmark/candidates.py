@@ -15,8 +15,10 @@ from xpu_extension.ops import (
     row_norm_backward,
     row_norm_forward,
     wide_norm_forward,
+    wide_plane_backward,
 )
 from xpu_extension.ops.addressing import cdiv, power_of_two
+from xpu_extension.ops.exchange import PieceTile
 from xpu_extension.ops.planes import GroupTile
 from xpu_extension.ops.rows import RowTile, spanning
 
@@ -89,15 +91,24 @@ def group_sweeps(run, x):
         yield Sweep(case, [(module, "group_tile")], candidates, answer)
 
 
-def wide_sweep(case, module):
+def gradient_sums_sweep(case):
     def answer(candidate, device, rows, itemsize):
         vectors, threads, stages = candidate
         return RowTile(1, vectors * threads * 16 // itemsize, threads, stages=stages)
 
-    candidates = list(itertools.product((1, 2), (256, 512, 1024), (1, 3)))
-    if module is wide_norm_forward:
-        candidates += [*itertools.product((4,), (256, 512, 1024), (1, 3)), (8, 512, 1), (2, 1024, 5), (4, 512, 5)]
-    return Sweep(case, [(module, "wide_tile")], candidates, answer)
+    return Sweep(
+        case, [(gradient_sums, "wide_tile")], list(itertools.product((1, 2), (256, 512, 1024), (1, 3))), answer
+    )
+
+
+def piece_sweep(case, module):
+    vectors = (2, 4) if module is wide_norm_forward else (1, 2, 4)
+    tiles = itertools.starmap(PieceTile, itertools.product((64, 128, 256, 512), vectors, (1, 2, 4, 8)))
+    return Sweep(case, [(module, "piece_tile")], [tile for tile in tiles if 4 <= tile.vectors * tile.steps <= 32])
+
+
+def plane_piece_sweeps(run, x):
+    return map(piece_sweep, cases.plane_norm_cases("", run, x), (wide_norm_forward, wide_plane_backward))
 
 
 def reduction_sweep(name, widths):
@@ -136,17 +147,11 @@ SWEEPS = [
     *(backward_sweep(x) for x in MATRICES),
     *(forward_sweep(x) for x in [*MATRICES, matrix(bf16, 32768), bf16(128, 96, 56, 56, layout=(0, 2, 3, 1))]),
     forward_sweep(bf16(128, 384, 28, 28, layout=(0, 2, 3, 1))),
-    wide_sweep(*named("layer_norm fp32 24x"), wide_norm_forward),
-    wide_sweep(*named("layer_norm_backward bf16 1024x32768"), gradient_sums),
-    *(
-        wide_sweep(case, module)
-        for run, x in [(cases.instance_norm, fp32(16, 64, 256, 256)), (cases.group_norm, bf16(8, 320, 128, 128))]
-        for case, module in zip(cases.plane_norm_cases("", run, x), (wide_norm_forward, gradient_sums), strict=True)
-    ),
-    *(
-        wide_sweep(cases.plane_norm_cases("", run, x)[0], wide_norm_forward)
-        for run, x in [(cases.instance_norm, bf16(16, 64, 256, 256)), (cases.group_norm, bf16(2, 512, 256, 256))]
-    ),
+    gradient_sums_sweep(*named("layer_norm_backward bf16 1024x32768")),
+    piece_sweep(*named("layer_norm fp32 24x"), wide_norm_forward),
+    *plane_piece_sweeps(cases.instance_norm, fp32(16, 64, 256, 256)),
+    *plane_piece_sweeps(cases.group_norm, bf16(8, 320, 128, 128)),
+    *plane_piece_sweeps(cases.group_norm, bf16(2, 512, 256, 256)),
     *group_sweeps(cases.instance_norm, fp16(32, 256, 32, 32)),
     *group_sweeps(cases.instance_norm, bf16(256, 2048, 7, 7)),
     *group_sweeps(cases.group_norm, bf16(64, 256, 28, 28)),

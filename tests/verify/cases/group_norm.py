@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import bfloat16, float16, float32
+from torch import bfloat16, float16, float32, float64
 
 from tests.verify.cases.layer_norm import NAN
 from tests.verify.compare import Case, gradients
@@ -47,6 +47,10 @@ CASES = [
     sized((2, 8, 64, 64), 2, bfloat16),
     sized((2, 10, 67, 69), 2, edge=True),
     sized((1, 2, 301, 303), 1, float16, edge=True),
+    sized((2, 700, 6, 6), 1, edge=True),
+    sized((2, 36_000), 1, bfloat16),
+    group("large groups, no parameters", (2, 10, 67, 69), 2, weight=None, bias=None),
+    group("large groups, gradient of a sum", (2, 10, 67, 69), 2, upstream={"steps": (0, 0, 0, 0)}),
     group("weight only", SMALL, 4, bias=None),
     # PyTorch cannot give the gradient of a bias that has no weight.
     group("bias only", SMALL, 4, weight=None, bias=FROZEN),
@@ -65,6 +69,8 @@ CASES = [
     sized((8, 320, 64, 64), 32, float16, gpu=True),
     sized((32, 256, 14, 14), 32, bfloat16, gpu=True),
     sized((1, 32, 512, 512), 4, gpu=True),
+    sized((2, 600, 96, 96), 1, bfloat16, gpu=True),
+    sized((2, 8, 300, 300), 2, float64, gpu=True),
     sized((70_001, 8, 3, 3), 2, gpu=True),
     sized((4, 40_000), 2, gpu=True),
 ]

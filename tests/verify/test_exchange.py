@@ -1,0 +1,49 @@
+"""Programs that share a row give the same bits whether they wait for each other or not."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from tests import launchers
+from tests.verify.cases.group_norm import group
+from tests.verify.cases.layer_norm import norm
+from tests.verify.compare import assert_identical, check, each
+from xpu_extension.ops import exchange
+
+WIDE = [
+    group("wide groups", (1, 6, 101, 103), 2),
+    norm("wide rows", (2, 33_001), weight=None, bias=None),
+    norm("rows that are transposed into the output first", (8, 33_000), x={"order": (1, 0)}, weight=None, bias=None),
+    group("more pieces than run at once", (24, 64, 128, 128), 4, torch.bfloat16, gpu=True),
+    norm("many rows transposed into the output first", (200, 300_000), x={"order": (1, 0)}, gpu=True),
+]
+
+
+@each(WIDE)
+def test_matches_native(case, device):
+    check(case, device)
+
+
+@each(WIDE)
+def test_patience_changes_no_bit(case, block, device):
+    args, results = case.build(device), []
+    for readings in (1, 3) if device.type == "cpu" else (1, 1, 1, 3, 10_000):
+        with (
+            mock.patch.object(exchange, "patience", return_value=readings) as patience,
+            launchers.using(launchers.new_launcher("python", device.type)),
+            block(strict=True),
+        ):
+            results.append(case.call(*args))
+        assert patience.called
+        assert_identical(results[-1], results[0])
+
+
+@pytest.mark.parametrize(("dtype", "word"), [(torch.float32, torch.int32), (torch.float64, torch.int64)], ids=str)
+def test_a_nan_that_looks_like_a_blank_spoils_its_own_row_alone(dtype, word, block, device):
+    x = torch.randn(2, 70_000, dtype=dtype, device=device)
+    x.view(word)[0] = exchange.BLANK
+    with block(strict=True) as report:
+        y = torch.layer_norm(x, x.shape[1:])
+    assert report.hits["layer_norm"] == 1
+    torch.testing.assert_close(y, torch.layer_norm(x, x.shape[1:]), equal_nan=True)
