@@ -109,6 +109,7 @@ def huge_rows(width, device):
         (layer_norm, "native_layer_norm", 65_536),
         (rms_norm, "_fused_rms_norm", WIDTH),
         (group_norm, "native_group_norm", WIDTH),
+        (group_norm, "native_group_norm", 2**18),
     ],
 )
 def test_a_norm_is_right_in_the_first_and_last_rows(both_passes, forward, width, block, device):
