@@ -71,9 +71,6 @@ class PieceTile(NamedTuple):
     """That a thread loads from a tensor in one step."""
     steps: int
     """In a piece, unless that gives too many pieces."""
-    second: int = 4
-    keep: str = "evict_last"
-    drop: str = "evict_first"
 
     def slots(self, device: Device) -> int:
         """One for each thread. With fewer, each warp would read the board for itself, and they could disagree."""

@@ -111,7 +111,6 @@ def streamed(
     PARTS: tl.tuple,
     CENTRE: tl.constexpr,
     COMPUTE: tl.constexpr,
-    KEEP: tl.constexpr,
 ) -> tl.tuple:
     """The mean and variance of a stretch of a row, about zero unless it may CENTRE.
 
@@ -124,7 +123,7 @@ def streamed(
     for first in range(0, length, COLUMNS):
         indices = [first + i * LANES + lane for i in PARTS]
         values = [
-            tl.load(x[0] + offsets(x, (row, start + index)), index < length, 0, eviction_policy=KEEP)
+            tl.load(x[0] + offsets(x, (row, start + index)), index < length, 0, eviction_policy="evict_last")
             for index in indices
         ]
         if CENTRE:

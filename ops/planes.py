@@ -65,9 +65,9 @@ def group_tile(channels: int, size: int, itemsize: int, operands: int) -> GroupT
     """None if a group of that many tensors does not fit in registers."""
     channels, columns, vector = power_of_two(channels), power_of_two(size), VECTOR_BYTES // itemsize
     elements = channels * columns
-    if elements * operands * max(4, itemsize) > 131072:
+    if elements * operands * itemsize > 65536:
         return None
     # Planes narrower than a warp's load, and odd ones, are read in pieces that take more registers.
     share = 4 * vector // operands if columns >= 32 * vector and size % vector == 0 else vector
-    threads = min(512, max(32 if share > vector else 128, elements // share))
+    threads = min(512, max(32 if share > vector or size % vector else 128, elements // share))
     return GroupTile(max(1, threads * share // elements), channels, columns, threads)

@@ -89,7 +89,7 @@ def row_norm(
 def forward_tile(device: Device, width: int, itemsize: int, peeled: int, columnar: bool, gated: bool) -> RowTile | None:
     """None if a row does not fit in registers. Few threads with many elements each repeat the least work a row."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
-    if columns * max(4, itemsize) > (65536 if gated or peeled > 1 else 131072):
+    if columns * max(4, itemsize) > (65536 if gated or peeled > 1 else 131072) or width * itemsize > 65536:
         return None
     if columnar and columns <= 1024:
         rows = max(SECTOR_BYTES // itemsize, 2048 // columns)
@@ -100,6 +100,9 @@ def forward_tile(device: Device, width: int, itemsize: int, peeled: int, columna
     least, vectors = (32, 2 if gated else 4) if itemsize == 2 else (min(128, columns // vector), 2)
     threads = min(512, max(least, power_of_two(cdiv(width, (3 if gated else 6) * vector))))
     tile = spanning(max(1, vectors * vector * threads // columns), width, threads, vector)
+    if gated and itemsize == 2 and 768 < width <= 4096 and width % vector == 0:
+        # Drawing the mask takes long enough to leave the memory idle, unless other loads are under way.
+        return tile._replace(rows=2) if width <= 1024 else tile.prefetching(device, 512 // threads, width, 2 * itemsize)
     if peeled > 1 or (24576 < width * itemsize <= 32768 and not gated):
         # Unaligned parameters are slow to load, and a program this large is alone on its multiprocessor.
         return tile.prefetching(device, max(1, 256 // threads), width, itemsize)

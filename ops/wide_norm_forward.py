@@ -11,7 +11,7 @@ from .dtypes import convert
 from .exchange import PieceTile, allocate_board, exchange, nothing_known
 from .language import jit, tl
 from .moments import inverse_deviation, pooled, record, streamed
-from .plan import Device, Plan, integer
+from .plan import Plan, integer
 from .rows import NO_GATE, Gate
 
 
@@ -61,8 +61,6 @@ def wide_norm(
     COLUMNS: tl.constexpr,
     SLOTS: tl.constexpr,
     LONG_PLANES: tl.constexpr,
-    KEEP: tl.constexpr,
-    DROP: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program for each piece of a row, of this `length`. Without a `board`, that is the whole row."""
@@ -71,13 +69,13 @@ def wide_norm(
     pieces = tl.cdiv(width, length).to(tl.int32)
     row, own = (tl.program_id(0) // pieces).to(INDEX), tl.program_id(0) % pieces
     if board is None:
-        mean, variance = streamed(x, row, 0, width, LANES, PARTS, CENTRE, COMPUTE, KEEP)
+        mean, variance = streamed(x, row, 0, width, LANES, PARTS, CENTRE, COMPUTE)
     else:
         piece, known = own, nothing_known(board, pieces, SLOTS)
         while piece < pieces:
             skipped = piece.to(INDEX) * length
             count = tl.minimum(length, width - skipped)
-            centre, spread = streamed(x, row, skipped, count, LANES, PARTS, CENTRE, COMPUTE, KEEP)
+            centre, spread = streamed(x, row, skipped, count, LANES, PARTS, CENTRE, COMPUTE)
             piece, known = exchange(board, known, row, pieces, own, piece, centre, spread * count)
         slot = tl.arange(0, SLOTS).to(INDEX)
         counts = tl.where(slot < pieces, tl.minimum(length, width - slot * length), 0).to(COMPUTE)
@@ -92,7 +90,7 @@ def wide_norm(
         first = start + (steps - 1 - step) * COLUMNS
         column = first + tl.arange(0, COLUMNS)
         live = column < width
-        values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy=DROP)
+        values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy="evict_first")
         values = (values.to(COMPUTE) - mean) * rstd
         if weight is not None:
             values *= _parameter(weight, row, first, column, width, plane, LONG_PLANES, COMPUTE)
@@ -104,11 +102,14 @@ def wide_norm(
                 GATE(gate, rows, rows >= 0, first, column[None, :], live[None, :], COMPUTE), (COLUMNS,)
             )
         y_pointers = y[0] + offsets(y, (row, column))
-        tl.store(y_pointers, convert(values, y[0].dtype.element_ty), live, eviction_policy=DROP)
+        tl.store(y_pointers, convert(values, y[0].dtype.element_ty), live, eviction_policy="evict_first")
 
 
-def piece_tile(device: Device, itemsize: int) -> PieceTile:
-    return PieceTile(128, 4, 4, 2 if itemsize == 2 else 4)
+def piece_tile(width: int, itemsize: int) -> PieceTile:
+    """Small pieces keep what is in flight within the cache. Half precision needs larger ones to repay the exchange."""
+    if width * itemsize <= 2**16 or width * itemsize > 2**22:
+        return PieceTile(256, 4, 4)
+    return PieceTile(128, 4, 4) if itemsize == 2 else PieceTile(128, 8, 1)
 
 
 def normalise_wide_rows(
@@ -116,12 +117,11 @@ def normalise_wide_rows(
 ) -> None:
     """`arguments` are those of `wide_norm` up to `eps`. `plane` is a group norm's plane size."""
     device, x = plan.device, arguments[0].tensor
-    tile = piece_tile(device, x.dtype.itemsize)
+    tile = piece_tile(width, x.dtype.itemsize)
     lanes = tile.threads * x.vector
     columns = lanes * tile.vectors
     piece = columns * max(tile.steps, cdiv(width, columns * tile.most_pieces(device)))
     pieces = cdiv(width, piece)
-    columns = lanes * min(tile.second, tile.vectors)
     if gate is not NO_GATE or plane < columns:
         columns = lanes * min(2, tile.vectors)  # a gate or a parameter for each element takes registers
     plan.launch(
@@ -135,8 +135,6 @@ def normalise_wide_rows(
             columns,
             tile.slots(device),
             plane >= columns,
-            tile.keep,
-            tile.drop,
             index,
         ),
         threads=tile.threads,

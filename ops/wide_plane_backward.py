@@ -13,7 +13,7 @@ from .addressing import cdiv, offsets, power_of_two
 from .dtypes import compute_type, convert
 from .exchange import PieceTile, allocate_board, exchange, nothing_known
 from .language import jit, tl
-from .plan import Device, Plan, Tensor, integer, real
+from .plan import Plan, Tensor, integer, real
 from .planes import Planes
 from .rows import load_vector
 from .shares import allocate_shares, sum_shares
@@ -43,8 +43,7 @@ def _measure(
     grad: tl.tuple,
     x: tl.tuple,
     weight: tl.tuple,
-    weight_shares: tl.tensor,
-    bias_shares: tl.tensor,
+    shares: tl.tuple,
     mean: tl.tensor,
     rstd: tl.tensor,
     row: tl.tensor,
@@ -54,11 +53,10 @@ def _measure(
     CHANNELS: tl.constexpr,
     LANES: tl.constexpr,
     PARTS: tl.tuple,
-    KEEP: tl.constexpr,
 ) -> tl.tuple:
     """Stores the piece's G and S for each channel, and returns sum(weight * G) and sum(weight * S)."""
     COMPUTE: tl.constexpr = rstd.dtype
-    first_channel, last_channel, start, stop = _bounds(piece, extent)
+    first_channel, last_channel, start, stop = _bounds(piece.to(row.dtype), extent)
     channels, size, _, length = extent
     share = ((row // groups * tl.cdiv(size, length) + start // length) * groups + row % groups) * channels
     levels, slopes = tl.zeros((CHANNELS, 1), COMPUTE), tl.zeros((CHANNELS, 1), COMPUTE)
@@ -70,21 +68,23 @@ def _measure(
         for first in range(start, stop, LANES * len(PARTS)):
             columns = [first + i * LANES + tl.arange(0, LANES)[None, :].to(row.dtype) for i in PARTS]
             g = [
-                tl.load(grad[0] + offsets(grad, (row, channel, c)), present & (c < size), 0, eviction_policy=KEEP)
+                tl.load(
+                    grad[0] + offsets(grad, (row, channel, c)), present & (c < size), 0, eviction_policy="evict_last"
+                )
                 for c in columns
             ]
             values = [
-                tl.load(x[0] + offsets(x, (row, channel, c)), present & (c < size), 0, eviction_policy=KEEP)
+                tl.load(x[0] + offsets(x, (row, channel, c)), present & (c < size), 0, eviction_policy="evict_last")
                 for c in columns
             ]
             for i in tl.static_range(len(PARTS)):
                 level += g[i].to(COMPUTE)
                 slope += g[i].to(COMPUTE) * (values[i].to(COMPUTE) - mean)
         plane_level, plane_slope = tl.sum(level, 1, keep_dims=True), tl.sum(slope, 1, keep_dims=True) * rstd
-        if weight_shares is not None:
-            tl.store(weight_shares + share + channel, convert(plane_slope, weight_shares.dtype.element_ty), present)
-        if bias_shares is not None:
-            tl.store(bias_shares + share + channel, convert(plane_level, bias_shares.dtype.element_ty), present)
+        if shares[0] is not None:
+            tl.store(shares[0] + share + channel, convert(plane_slope, shares[0].dtype.element_ty), present)
+        if shares[1] is not None:
+            tl.store(shares[1] + share + channel, convert(plane_level, shares[1].dtype.element_ty), present)
         levels += plane_level * weights
         slopes += plane_slope * weights
     return tl.sum(levels), tl.sum(slopes)
@@ -98,8 +98,7 @@ def wide_plane_backward(
     means: tl.tuple,
     rstds: tl.tuple,
     d_x: tl.tuple,
-    weight_shares: tl.tensor,
-    bias_shares: tl.tensor,
+    shares: tl.tuple,
     board: tl.tuple,
     groups: tl.tensor,
     pieces: tl.tensor,
@@ -110,54 +109,23 @@ def wide_plane_backward(
     PARTS: tl.tuple,
     SLOTS: tl.constexpr,
     FIXED: tl.constexpr,
-    KEEP: tl.constexpr,
-    DROP: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program for each piece. `extent` is a group's channels and plane size, then a piece's."""
+    """`shares` are the weight's and the bias's. `extent` is a group's channels and plane size, then a piece's."""
     COMPUTE: tl.constexpr = per_element.dtype
     COLUMNS: tl.constexpr = LANES * len(PARTS)
     row, own = (tl.program_id(0) // pieces).to(INDEX), tl.program_id(0) % pieces
     mean, rstd = load_vector(means, row, row >= 0, COMPUTE), load_vector(rstds, row, row >= 0, COMPUTE)
-    if board is None:
-        level, slope = _measure(
-            grad,
-            x,
-            weight,
-            weight_shares,
-            bias_shares,
-            mean,
-            rstd,
-            row,
-            groups,
-            own.to(INDEX),
-            extent,
-            CHANNELS,
-            LANES,
-            PARTS,
-            KEEP,
-        )
-    else:
-        piece, known = own, nothing_known(board, pieces, SLOTS)
-        while piece < pieces:
-            sums = _measure(
-                grad,
-                x,
-                weight,
-                weight_shares,
-                bias_shares,
-                mean,
-                rstd,
-                row,
-                groups,
-                piece.to(INDEX),
-                extent,
-                CHANNELS,
-                LANES,
-                PARTS,
-                KEEP,
-            )
-            piece, known = exchange(board, known, row, pieces, own, piece, sums[0], sums[1])
+    piece, level, slope = own, tl.zeros((), COMPUTE), tl.zeros((), COMPUTE)
+    if board is not None:
+        known = nothing_known(board, pieces, SLOTS)
+    while piece < pieces:
+        level, slope = _measure(grad, x, weight, shares, mean, rstd, row, groups, piece, extent, CHANNELS, LANES, PARTS)
+        if board is None:
+            piece = pieces
+        else:
+            piece, known = exchange(board, known, row, pieces, own, piece, level, slope)
+    if board is not None:
         level, slope = tl.sum(known[0].to(COMPUTE, bitcast=True)), tl.sum(known[1].to(COMPUTE, bitcast=True))
     if d_x is not None:
         first_channel, last_channel, start, stop = _bounds(own.to(INDEX), extent)
@@ -170,17 +138,20 @@ def wide_plane_backward(
                 # Backwards, since the end was read last.
                 column = start + (steps - 1 - step) * COLUMNS + tl.arange(0, COLUMNS)[None, :].to(INDEX)
                 at, mask = (row, channel, column), present & (column < extent[1])
-                h = tl.load(grad[0] + offsets(grad, at), mask, 0, eviction_policy=DROP).to(COMPUTE) * weights
+                h = tl.load(grad[0] + offsets(grad, at), mask, 0, eviction_policy="evict_first").to(COMPUTE) * weights
                 if not FIXED:
-                    values = tl.load(x[0] + offsets(x, at), mask, 0, eviction_policy=DROP).to(COMPUTE)
+                    values = tl.load(x[0] + offsets(x, at), mask, 0, eviction_policy="evict_first").to(COMPUTE)
                     h -= level * per_element
                     h -= (values - mean) * rstd * (slope * per_element)
                 result = convert(h * rstd, d_x[0].dtype.element_ty)
-                tl.store(d_x[0] + offsets(d_x, at), result, mask, eviction_policy=DROP)
+                tl.store(d_x[0] + offsets(d_x, at), result, mask, eviction_policy="evict_first")
 
 
-def piece_tile(device: Device, itemsize: int) -> PieceTile:
-    return PieceTile(128, 2, 4)
+def piece_tile(count: int, itemsize: int) -> PieceTile:
+    """For a group of `count` elements. The largest ones need more threads, since their pieces are too few."""
+    if count * itemsize > 2**22:
+        return PieceTile(512, 2, 8)
+    return PieceTile(128, 1, 8) if itemsize == 2 else PieceTile(256, 2, 2)
 
 
 def wide_plane_gradients(
@@ -195,7 +166,7 @@ def wide_plane_gradients(
     """`inputs` are the kernel's up to `d_x`."""
     samples, groups, channels, size = planes
     device, x, d_x = plan.device, inputs[1].tensor, inputs[5]
-    tile = piece_tile(device, x.dtype.itemsize)
+    tile = piece_tile(channels * size, x.dtype.itemsize)
     area, most = tile.threads * tile.vectors * x.vector, tile.most_pieces(device)
     lanes = min(power_of_two(size), tile.threads * x.vector)
     columns = min(power_of_two(size), area)
@@ -214,7 +185,7 @@ def wide_plane_gradients(
     plan.launch(
         wide_plane_backward,
         samples * groups * pieces,
-        *(*inputs, d_weight and shares[0], d_bias and shares[-1], board, integer(groups), integer(pieces), extent),
+        *(*inputs, (d_weight and shares[0], d_bias and shares[-1]), board, integer(groups), integer(pieces), extent),
         real(1 / (channels * size), compute_type(x.dtype)),
         *(
             rows,
@@ -222,8 +193,6 @@ def wide_plane_gradients(
             tuple(range(columns // lanes)),
             tile.slots(device),
             fixed_statistics,
-            tile.keep,
-            tile.drop,
             index,
         ),
         threads=tile.threads,

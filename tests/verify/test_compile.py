@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from tests.benchmark.cases import CASES as BENCHMARKS
 from tests.plans import H100, variants_of
 from tests.verify.cases import CASES
+from tests.verify.test_exchange import WIDE
 from xpu_extension import ops
 from xpu_extension._private.triton_api import compile_variant
 
@@ -64,6 +65,14 @@ def test_edge_shapes_compile(case):
     variants = variants_of(case.call, case.build("cpu"))
     assert variants
     assert all(compile_variant(variant, SM_90).kernel for variant in variants)
+
+
+@pytest.mark.parametrize("case", WIDE, ids=lambda case: case.name)
+def test_each_thread_reads_its_own_words_of_a_board(case):
+    """Were a word read by two warps, they could disagree on when to stop waiting."""
+    compiled = [compile_variant(variant, SM_90) for variant in variants_of(case.call, case.build("meta"))]
+    readings = [re.findall(r"ld\.volatile\S*", kernel.asm["ptx"]) for kernel in compiled]
+    assert {tuple(found) for found in readings if found} == {("ld.volatile.global.b32",) * 2}
 
 
 def test_offsets_past_32_bits_compile():

@@ -49,7 +49,9 @@ class Compiler:
 
 
 @pytest.fixture
-def compiler(tmp_path, monkeypatch):
+def compiler(tmp_path, monkeypatch, block):
+    with block():
+        pass  # this process gets its own launcher from the real compiler
     monkeypatch.setenv("BUILT", built_launcher().__file__)
     compiler = Compiler(tmp_path)
     monkeypatch.setenv("CXX", str(compiler.path))

@@ -51,16 +51,16 @@ struct Plan {
   Plan(c10::DeviceType type, const py::tuple& packed)
       : device(type, packed[0].cast<int>()), context(packed[1].cast<uintptr_t>()) {
     for (py::handle item : packed[2]) {
-      auto [shape, strides, dtype, bytes] = item.cast<std::tuple<Ints, Ints, py::handle, size_t>>();
-      buffers.push_back({std::move(shape), std::move(strides), scalar_type_of(dtype), bytes});
+      auto [shape, strides, dtype, bytes] = item.cast<std::tuple<py::handle, py::handle, py::handle, size_t>>();
+      buffers.push_back({ints(shape), ints(strides), scalar_type_of(dtype), bytes});
     }
     for (py::handle item : packed[3]) {
       auto [function, threads, shared, grid, arguments] =
-          item.cast<std::tuple<uintptr_t, unsigned, unsigned, std::array<unsigned, 3>, Ints>>();
-      launches.push_back({function, grid, threads, shared, std::move(arguments)});
+          item.cast<std::tuple<uintptr_t, unsigned, unsigned, std::array<unsigned, 3>, py::handle>>();
+      launches.push_back({function, grid, threads, shared, ints(arguments)});
     }
-    results = packed[4].cast<Ints>();
-    written = packed[5].cast<Ints>();
+    results = ints(packed[4]);
+    written = ints(packed[5]);
     ranges = packed[6].cast<decltype(ranges)>();
     for (auto& g : packed[7].cast<std::vector<std::array<int64_t, 8>>>()) {
       apart.push_back({g[0], g[1], g[2], g[3], g[4], g[5], g[6], g[7]});
@@ -125,7 +125,16 @@ struct Plan {
   }
 
  private:
-  using Ints = std::vector<int64_t>;
+  // Reads a list or a tuple, at a fraction of the cost of pybind11's general cast.
+  static std::vector<int64_t> ints(py::handle sequence) {
+    TORCH_CHECK(PyList_Check(sequence.ptr()) || PyTuple_Check(sequence.ptr()), "xpu_extension: a malformed plan");
+    std::vector<int64_t> values(PySequence_Fast_GET_SIZE(sequence.ptr()));
+    PyObject** items = PySequence_Fast_ITEMS(sequence.ptr());
+    for (size_t i = 0; i < values.size(); i++) values[i] = PyLong_AsLongLong(items[i]);
+    if (PyErr_Occurred()) throw py::error_already_set();
+    return values;
+  }
+
   // Triton appends pointers to scratch memory, which these kernels never use.
   static constexpr size_t kTrailingParameters = 4;
 

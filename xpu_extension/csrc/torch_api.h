@@ -67,10 +67,10 @@ inline PyObject* stashed_object(const std::string& key) {
 
 // An argument as a Python kernel would receive it.
 inline py::object to_python(const c10::IValue& value, const c10::Argument& argument) {
-  c10::TypePtr type = argument.real_type();
-  if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
   auto borrow = [](void* object) { return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(object)); };
   if (value.isInt()) {
+    c10::TypePtr type = argument.real_type();
+    if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
     if (type->kind() == c10::TypeKind::ScalarTypeType) return borrow(torch::getTHPDtype(value.toScalarType()));
     if (type->kind() == c10::TypeKind::LayoutType) return borrow(torch::getTHPLayout(value.toLayout()));
     if (type->kind() == c10::TypeKind::MemoryFormatType) {
