@@ -14,7 +14,7 @@ from .addressing import as_vector, cdiv, index_type, offsets
 from .dtypes import compute_type, convert
 from .language import jit, tl
 from .plan import Plan, Tensor, integer, real
-from .planes import Planes, group_tile, tile_indices
+from .planes import Planes, group_tile, pivot_of, tile_indices
 from .rows import load_vector
 from .shares import allocate_shares, sharing_programs, sum_shares
 from .wide_plane_backward import wide_plane_gradients
@@ -59,9 +59,13 @@ def plane_norm_backward(
         row = sample * groups + group
         g = tl.load(grad[0] + offsets(grad, (row, channel, column)), mask, 0).to(COMPUTE)
         values = tl.load(x[0] + offsets(x, (row, channel, column)), mask, 0).to(COMPUTE)
-        rstd = load_vector(rstds, row, live, COMPUTE)
-        n = (values - load_vector(means, row, live, COMPUTE)) * rstd
-        level, slope = tl.sum(g, 2, keep_dims=True), tl.sum(g * n, 2, keep_dims=True)
+        mean, rstd = load_vector(means, row, live, COMPUTE), load_vector(rstds, row, live, COMPUTE)
+        n, level = (values - mean) * rstd, tl.sum(g, 2, keep_dims=True)
+        if COLUMNS > 256 and x[0].dtype.element_ty == COMPUTE:
+            pivot = pivot_of(mean, rstd)
+            slope = (tl.sum(g * (values - pivot), 2, keep_dims=True) - (mean - pivot) * level) * rstd
+        else:
+            slope = tl.sum(g * n, 2, keep_dims=True)
         d_weight += slope
         d_bias += level
         if d_x is not None:

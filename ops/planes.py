@@ -17,6 +17,12 @@ def tile_indices(first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr,
     return group, channel, tl.arange(0, COLUMNS)[None, None, :].to(first.dtype)
 
 
+@jit
+def pivot_of(mean: tl.tensor, rstd: tl.tensor) -> tl.tensor:
+    """What to subtract from x before a long sum. A small mean would be rounded alike each time, and that adds up."""
+    return tl.where(tl.abs(mean) * rstd < 0.25, 0, mean)
+
+
 class Planes(NamedTuple):
     """Statistics are taken over each group of each sample. Instance norm has one sample, and one channel a group."""
 

@@ -14,7 +14,7 @@ from .dtypes import compute_type, convert
 from .exchange import PieceTile, allocate_board, exchange, nothing_known
 from .language import jit, tl
 from .plan import Plan, Tensor, integer, real
-from .planes import Planes
+from .planes import Planes, pivot_of
 from .rows import load_vector
 from .shares import allocate_shares, sum_shares
 
@@ -59,6 +59,7 @@ def _measure(
     first_channel, last_channel, start, stop = _bounds(piece.to(row.dtype), extent)
     channels, size, _, length = extent
     share = ((row // groups * tl.cdiv(size, length) + start // length) * groups + row % groups) * channels
+    pivot = pivot_of(mean, rstd)
     levels, slopes = tl.zeros((CHANNELS, 1), COMPUTE), tl.zeros((CHANNELS, 1), COMPUTE)
     for base in range(first_channel, last_channel, CHANNELS):
         channel = base + tl.arange(0, CHANNELS)[:, None].to(row.dtype)
@@ -79,8 +80,9 @@ def _measure(
             ]
             for i in tl.static_range(len(PARTS)):
                 level += g[i].to(COMPUTE)
-                slope += g[i].to(COMPUTE) * (values[i].to(COMPUTE) - mean)
-        plane_level, plane_slope = tl.sum(level, 1, keep_dims=True), tl.sum(slope, 1, keep_dims=True) * rstd
+                slope += g[i].to(COMPUTE) * (values[i].to(COMPUTE) - pivot)
+        plane_level = tl.sum(level, 1, keep_dims=True)
+        plane_slope = (tl.sum(slope, 1, keep_dims=True) - (mean - pivot) * plane_level) * rstd
         if shares[0] is not None:
             tl.store(shares[0] + share + channel, convert(plane_slope, shares[0].dtype.element_ty), present)
         if shares[1] is not None:

@@ -72,6 +72,8 @@ def test_reference_inputs(name, dtype, device):
         tensors = [leaf for leaf in tree_leaves((sample.input, sample.args)) if isinstance(leaf, torch.Tensor)]
         if not any(tensor.device.type == device.type for tensor in tensors):
             continue  # two Python numbers
+        if torch.device(sample.kwargs.get("device", device)).type != device.type:
+            continue  # a result on another device
         if device.type == "cpu" and any(tensor.numel() > INTERPRETER_ELEMENTS for tensor in tensors):
             continue
         if device.type != "cpu" and name in THINNED and index % 3:

@@ -45,6 +45,15 @@ def test_batch_norm_is_left_to_pytorch(case, device):
     check_declined(case, device, "batch norm")
 
 
+def test_a_bias_without_a_weight_gets_its_gradient(block, device):
+    x, upstream = Input(SMALL).build(device), Input(SMALL).build(device)
+    bias = Input(SMALL[1:2], grad=True).build(device)
+    with block(strict=True) as report:
+        F.instance_norm(x, bias=bias).backward(upstream)
+    assert all(report.hits[overload] == 1 for overload in HITS)
+    torch.testing.assert_close(bias.grad, upstream.double().sum((0, 2, 3)).float())
+
+
 def test_the_ordinary_module_trains_and_evaluates_like_native(block, device):
     native = nn.InstanceNorm2d(SMALL[1], affine=True, track_running_stats=True, device=device)
     ours = copy.deepcopy(native)

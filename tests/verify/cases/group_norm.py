@@ -51,6 +51,7 @@ CASES = [
     sized((2, 36_000), 1, bfloat16),
     group("large groups, no parameters", (2, 10, 67, 69), 2, weight=None, bias=None),
     group("large groups, gradient of a sum", (2, 10, 67, 69), 2, upstream={"steps": (0, 0, 0, 0)}),
+    group("medium groups, gradient of a sum", (2, 4, 40, 40), 2, upstream={"steps": (0, 0, 0, 0)}),
     group("weight only", SMALL, 4, bias=None),
     # PyTorch cannot give the gradient of a bias that has no weight.
     group("bias only", SMALL, 4, weight=None, bias=FROZEN),
