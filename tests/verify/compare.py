@@ -44,18 +44,24 @@ def each(cases):
     return pytest.mark.parametrize("case", params)
 
 
+def _run_both_ways(case, args, device, strict):
+    """On copies of `args`, which must end with the same metadata. Gives the report, then (results, copies) of each."""
+    our_args, native_args = replicate(args), replicate(args)
+    with use_open_triton(device=device.type, strict=strict) as report:
+        ours = case.call(*our_args)
+    native = case.call(*native_args)
+    assert _metadata(ours, our_args) == _metadata(native, native_args)
+    return report, (ours, our_args), (native, native_args)
+
+
 def check(case, device):
     """Triton kernels serve the call, and nothing but rounding tells the result from native's."""
 
     def draw():
         args = case.build(device)
-        our_args, native_args = replicate(args), replicate(args)
-        with use_open_triton(device=device.type, strict=True) as report:
-            ours = case.call(*our_args)
-        native = case.call(*native_args)
+        report, (ours, our_args), (native, _) = _run_both_ways(case, args, device, strict=True)
         assert not report.fallbacks
         assert all(report.hits[name] for name in case.hits), "the Triton kernel did not run"
-        assert _metadata(ours, our_args) == _metadata(native, native_args)
         _assert_only_results_written(args, our_args, ours)
         if case.exact and device.type != "cpu":
             assert_identical(ours, native)
@@ -67,15 +73,10 @@ def check(case, device):
 
 def check_declined(case, device, reason, strict=False):
     """PyTorch's own kernel gets the call, and the report says why."""
-    args = case.build(device)
-    our_args, native_args = replicate(args), replicate(args)
-    with use_open_triton(device=device.type, strict=strict) as report:
-        ours = case.call(*our_args)
-    native = case.call(*native_args)
+    report, ours, native = _run_both_ways(case, case.build(device), device, strict)
     assert not report.hits
     assert set(report.fallbacks) == {(overload, reason) for overload in case.hits}
-    assert _metadata(ours, our_args) == _metadata(native, native_args)
-    assert_identical((ours, our_args), (native, native_args))
+    assert_identical(ours, native)
 
 
 def check_rejected(case, device):
