@@ -23,5 +23,5 @@ benchmark: $(READY)
 # The pin is for this environment alone. The package takes any torch from 2.11 on.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[test,lint]"
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[test,benchmark,lint]"
 	touch $@
