@@ -140,7 +140,7 @@ MODELS: dict[str, Model] = {
         "swin_tiny_patch4_window7_224", img_size=32, embed_dim=8, depths=(2, 1), num_heads=(1, 2), window_size=4
     ),
     "convnext": _timm("convnext_tiny", torch.channels_last, depths=(1, 1, 1, 1), dims=(8, 8, 16, 16)),
-    "resnet_gn": _timm("resnet50_gn", torch.channels_last, layers=(1, 1), channels=(32, 32)),
+    "resnet_gn": _timm("resnet50_gn", torch.channels_last, layers=(1, 1, 1, 1), channels=(32, 32, 32, 32)),
     "instnorm": Model(_instnorm),
     "decode": Model(_decode, trains=False),
 }
