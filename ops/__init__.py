@@ -1,16 +1,22 @@
 """Triton kernels and the planners that choose them. Importing this package registers every op."""
 
 from . import (  # noqa: F401
+    activations,
     affine_instance_norm,
     arithmetic,
+    cat,
+    copy,
     division,
     fill,
     group_norm,
     instance_norm,
     layer_norm,
     norm_multiply_dropout,
+    powers,
     rms_norm,
+    roll,
     sums,
+    where,
 )
 from .registry import OPS
 

@@ -1,4 +1,4 @@
-"""Addition, subtraction and multiplication on the pointwise engine."""
+"""Addition, subtraction, multiplication and negation on the pointwise engine."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .dtypes import compute_type, guard_fits, result_type
 from .language import jit, tl
 from .plan import Plan, Scalar, Tensor, require
 from .pointwise import elementwise
-from .registry import register_with_in_place
+from .registry import register, register_with_in_place
 
 
 @jit
@@ -24,6 +24,12 @@ def _subtract(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
 @jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
+
+
+@jit
+def _negate(a: tl.tensor) -> tl.tensor:
+    # Triton's minus subtracts from zero, which loses the sign of a zero.
+    return a * -1.0 if a.dtype.is_floating() else -a
 
 
 def _check_alpha(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, negated: bool) -> torch.dtype:
@@ -52,3 +58,10 @@ def sub(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, in_pl
 def mul(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, in_place: bool = False) -> Tensor:
     plan.device.require_dtypes(a.dtype, b.dtype)
     return elementwise(plan, multiply, (a, b), result_type(a, b), in_place=in_place)
+
+
+@register("neg", "neg")
+def neg(plan: Plan, a: Tensor) -> Tensor:
+    plan.device.require_dtypes(a.dtype)
+    require(a.dtype != torch.bool)
+    return elementwise(plan, _negate, (a,), a.dtype)

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 
 from .language import jit, tl
-from .plan import InRange, Plan, Scalar, Tensor
+from .plan import Decline, InRange, Number, Plan, Scalar, Tensor, kind_of, real
 
 HALVES = (torch.float16, torch.bfloat16)
 
-_promote = functools.cache(torch.promote_types)
+promote = functools.cache(torch.promote_types)
 
 
 @jit
 def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Convert as PyTorch does: to and from half precision through fp32, and from floats to integers through int64."""
+    """Convert as PyTorch does: to and from half precision through fp32, and to small integers through wide ones."""
     if value.dtype != DTYPE:
         if value.dtype.is_fp16() or value.dtype.is_bf16() or DTYPE.is_fp16() or DTYPE.is_bf16():
             value = value.to(tl.float32)
         if value.dtype.is_floating() and DTYPE.is_int() and not DTYPE.is_bool():
-            value = value.to(tl.int64)
+            value = value.to(tl.int32 if DTYPE.is_int_signed() and not DTYPE.is_int64() else tl.int64)
         value = value.to(DTYPE)
     return value
 
@@ -53,7 +54,7 @@ def result_type(*operands: Tensor | Scalar) -> torch.dtype:
     for operand in operands:
         rank = 0 if operand.shape else 2 if isinstance(operand, Scalar) and operand.wrapped else 1
         seen = ranks[rank]
-        ranks[rank] = operand.dtype if seen is None else _promote(seen, operand.dtype)
+        ranks[rank] = operand.dtype if seen is None else promote(seen, operand.dtype)
     return max([dtype for dtype in ranks if dtype is not None], key=_category)
 
 
@@ -63,6 +64,20 @@ def guard_fits(plan: Plan, scalar: Scalar, dtype: torch.dtype, negated: bool = F
         low, high = _limits(scalar.dtype.is_floating_point, dtype)
         low, high = (-high, -low) if negated else (low, high)
         plan.ranges.append(InRange(scalar.slot, low, high, finite=not dtype.is_floating_point))
+
+
+def held_as(value: float, dtype: torch.dtype) -> Number:
+    """A keyed scalar as a kernel argument, after the conversion to `dtype` that PyTorch's kernel gives it."""
+    low, high = _limits(isinstance(value, float), dtype)
+    if not low <= value <= high and (math.isfinite(value) or not dtype.is_floating_point):
+        raise Decline("scalar out of range")
+    if not dtype.is_floating_point:
+        return Number(int(value), kind_of("i64", 1))
+    if dtype in HALVES and math.isfinite(value):
+        info = torch.finfo(dtype)
+        step = math.ldexp(info.eps, math.frexp(max(abs(value), info.tiny))[1] - 1)
+        value = round(value / step) * step
+    return real(value, compute_type(dtype))
 
 
 @functools.cache

@@ -33,6 +33,12 @@ TYPE_NAMES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
+
+
+def number_dtype(value: complex) -> torch.dtype:
+    """What a Python number counts as in type promotion."""
+    return _NUMBER_DTYPES.get(type(value)) or torch.get_default_dtype()
 
 
 class Decline(Exception):
@@ -115,6 +121,13 @@ class Tensor:
         aligned = self.aligned and shift % VECTOR_BYTES == 0
         return Tensor(self.slot, self.dtype, shape, strides, aligned, self.byte_offset + shift)
 
+    def retyped(self, dtype: torch.dtype) -> Tensor:
+        """The same bits, as a dtype of the same size."""
+        return Tensor(self.slot, dtype, self.shape, self.strides, self.aligned, self.byte_offset)
+
+    def narrow(self, dim: int, start: int, length: int) -> Tensor:
+        return self.view((*self.shape[:dim], length, *self.shape[dim + 1 :]), self.strides, start * self.strides[dim])
+
 
 @dataclass(slots=True, eq=False)
 class Scalar:
@@ -148,7 +161,7 @@ class Number:
 @remembered
 def integer(value: int, divisor: int = 1) -> Number:
     """A run-time size or stride. The compiler is told if `divisor` divides it, which is what allows vector loads."""
-    return Number(value, kind_of("i32" if value < 2**31 else "i64", 1 if value % divisor else divisor))
+    return Number(value, kind_of("i32" if -(2**31) <= value < 2**31 else "i64", 1 if value % divisor else divisor))
 
 
 @remembered

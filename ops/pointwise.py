@@ -14,10 +14,12 @@ import torch
 
 from .addressing import cdiv, index_type, merge, offsets, operand, power_of_two
 from .dtypes import can_cast, compute_type, convert, guard_fits
-from .language import jit, tl
+from .language import compiled_with, jit, tl
 from .overlap import write_in_place
-from .plan import VECTOR_BYTES, Number, Plan, Scalar, Tensor, integer, require
+from .plan import VECTOR_BYTES, Number, Operand, Plan, Scalar, Tensor, integer, require
 from .strides import broadcast_shape, broadcast_strides, copy_strides, result_strides
+
+_keeping_denormals = compiled_with(enable_reflect_ftz=False)
 
 
 @jit
@@ -53,6 +55,7 @@ def _apply(
     tl.store(out[0] + offsets(out, indices), result, mask)
 
 
+@_keeping_denormals
 @jit
 def pointwise_linear(
     out: tl.tuple,
@@ -73,6 +76,7 @@ def pointwise_linear(
         _apply(out, sources, (index,), index < count, FUNCTION, COMMON, COMPUTE)
 
 
+@_keeping_denormals
 @jit
 def pointwise_tiled(
     out: tl.tuple,
@@ -123,7 +127,7 @@ def elementwise(
     function: Any,
     operands: Sequence[Tensor | Scalar],
     common: torch.dtype,
-    parameters: Sequence[Scalar] = (),
+    parameters: Sequence[Scalar | Number] = (),
     in_place: bool = False,
 ) -> Tensor:
     """Plan an ATen op that converts `operands` to `common` and returns `function(*operands, *parameters)`."""
@@ -134,14 +138,14 @@ def elementwise(
         assert isinstance(out, Tensor)
         write_in_place(plan, out, operands[1:])
     else:
-        layouts = [_promoted(source, common) for source in operands] if plan.device.type == "cpu" else operands
+        layouts = [promoted(source, common) for source in operands] if plan.device.type == "cpu" else operands
         out = plan.allocate(common, shape, result_strides(layouts, shape))
     map_elements(plan, function, out, [*operands, *parameters], common)
     return out
 
 
-def _promoted(source: Tensor | Scalar, common: torch.dtype) -> Tensor | Scalar:
-    """PyTorch's CPU kernels promote by copying, and the result follows the strides of the copy."""
+def promoted(source: Tensor | Scalar, common: torch.dtype) -> Tensor | Scalar:
+    """Some of PyTorch's kernels, and all on the CPU, promote by copying. The result follows the strides of the copy."""
     if isinstance(source, Tensor) and source.dtype != common:
         return source.view(source.shape, copy_strides(source))
     return source
@@ -153,15 +157,8 @@ def map_elements(
     """Launch `out[...] = function(*sources)`. The sources broadcast to `out`."""
     shape, compute = out.shape, compute_type(common)
     tensors = [out, *[source for source in sources if isinstance(source, Tensor) and source.shape]]
-    strides = [broadcast_strides(tensor, shape) for tensor in tensors]
-    order = sorted([dim for dim, size in enumerate(shape) if size > 1], key=out.strides.__getitem__)
     itemsize = min([tensor.dtype.itemsize for tensor in tensors])
-    axes = _tile_axes(shape, order, strides) or [order]
-
-    walked = [
-        operand(tensor, *[merge([(shape[dim], steps[dim]) for dim in axis]) for axis in axes])
-        for tensor, steps in zip(tensors, strides, strict=True)
-    ]
+    axes, walked = walk_together(tensors)
     remaining = iter(walked[1:])
     arguments = tuple(
         [
@@ -181,6 +178,18 @@ def map_elements(
         kernel, programs = pointwise_tiled, batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
         extent = integer(rows, vector), integer(columns, vector), tile.rows, tile.columns
     plan.launch(kernel, programs, walked[0], arguments, *extent, *constants, threads=tile.threads)
+
+
+def walk_together(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Operand]]:
+    """The dimensions on each axis, one axis or three for tiles, and the operands. The first tensor is the output."""
+    out, shape = tensors[0], tensors[0].shape
+    strides = [broadcast_strides(tensor, shape) for tensor in tensors]
+    order = sorted([dim for dim, size in enumerate(shape) if size > 1], key=out.strides.__getitem__)
+    axes = _tile_axes(shape, order, strides) or [order]
+    return axes, [
+        operand(tensor, *[merge([(shape[dim], steps[dim]) for dim in axis]) for axis in axes])
+        for tensor, steps in zip(tensors, strides, strict=True)
+    ]
 
 
 def _single_value(plan: Plan, source: Tensor | Scalar | Number, compute: torch.dtype) -> Any:

@@ -1,10 +1,8 @@
-"""The shape and strides that PyTorch gives the result of an elementwise op."""
+"""The shape and strides that PyTorch gives a result."""
 
 from collections.abc import Sequence
 
 from .plan import Scalar, Tensor, contiguous_strides, require
-
-_CHANNELS_LAST = (1, 3, 2, 0)
 
 
 def broadcast_shape(operands: Sequence[Tensor | Scalar]) -> tuple[int, ...]:
@@ -39,8 +37,8 @@ def result_strides(operands: Sequence[Tensor | Scalar], shape: tuple[int, ...]) 
     if all([operand.shape == shape for operand in operands]):
         if all([_is_packed(operand, row_major) for operand in operands]):
             return plain
-        if len(shape) == 4 and all([_is_packed(operand, _CHANNELS_LAST) for operand in operands]):
-            return _packed_strides(shape, _CHANNELS_LAST)
+        if len(shape) == 4 and all([_is_packed(operand, _channels_last_order(4)) for operand in operands]):
+            return _packed_strides(shape, _channels_last_order(4))
         first = operands[0]
         if is_dense(first) and all([operand.strides == first.strides for operand in operands]):
             return first.strides
@@ -54,12 +52,23 @@ def copy_strides(tensor: Tensor) -> Sequence[int]:
     return _packed_strides(tensor.shape, _fastest_first(tensor.shape, [tensor.strides]))
 
 
+def joined_strides(tensors: Sequence[Tensor], shape: tuple[int, ...]) -> Sequence[int]:
+    """The strides of `cat(tensors)`, which has this shape."""
+    if all(map(channels_last_strides, tensors)):
+        return _packed_strides(shape, _channels_last_order(len(shape)))
+    return contiguous_strides(shape)
+
+
+def _channels_last_order(rank: int) -> tuple[int, ...]:
+    return 1, *range(rank - 1, 1, -1), 0
+
+
 def channels_last_strides(tensor: Tensor) -> Sequence[int] | None:
     """The packed strides of that format, if PyTorch takes the tensor's own to suggest it."""
     shape, strides = tensor.shape, tensor.strides
-    if len(shape) not in (4, 5) or not strides[1]:
+    if len(shape) not in (4, 5) or not strides[1] or not tensor.numel:
         return None
-    order, reach = (1, *range(len(shape) - 1, 1, -1), 0), 0
+    order, reach = _channels_last_order(len(shape)), 0
     for dim in order:
         if strides[dim] < reach or (dim == 0 and reach == strides[1]):
             return None

@@ -11,7 +11,7 @@ import torch
 
 from ._backend import describe_device
 from ._private.torch_api import has_names, overload_of, schema_of, view_flags_reader
-from .ops.plan import VECTOR_BYTES, Decline, Device, Plan, Scalar, Tensor, Unsupported
+from .ops.plan import VECTOR_BYTES, Decline, Device, Plan, Scalar, Tensor, Unsupported, number_dtype
 from .ops.registry import Op
 
 MAX_PLANS = 4096
@@ -33,7 +33,6 @@ class Role(enum.IntEnum):
 _LAZY = "lazily negated, conjugated or zero tensor"
 _TENSORS, _CONSTANT = Role.TENSORS, Role.CONSTANT
 _ROLES = {"Tensor": Role.TENSOR, "List[Tensor]": Role.TENSORS, "number": Role.SCALAR, "float": Role.SCALAR}
-_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
 
 
 class Input(NamedTuple):
@@ -104,7 +103,7 @@ class Signature:
 
     def _describe(self, value: Any, slot: int, place: torch.device, may_be_empty: bool) -> Tensor | Scalar:
         if not isinstance(value, torch.Tensor):
-            return Scalar(slot, _NUMBER_DTYPES.get(type(value)) or torch.get_default_dtype(), wrapped=True)
+            return Scalar(slot, number_dtype(value), wrapped=True)
         shape, address = value.shape, value.data_ptr()
         if 0 in shape:
             if not may_be_empty:

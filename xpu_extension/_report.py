@@ -92,7 +92,8 @@ class Report:
         return self._counter(tuple)
 
     def _counter(self, kind: type) -> Counter[Any]:
-        counter = self._counters.setdefault(kind, _LiveCounter.following(self._totals, kind))
+        if (counter := self._counters.get(kind)) is None:
+            counter = self._counters.setdefault(kind, _LiveCounter.following(self._totals, kind))
         len(counter)  # catches up, for readers such as `json` that look at a dict's storage directly
         return counter
 

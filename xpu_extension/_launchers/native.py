@@ -42,9 +42,11 @@ class NativeKernel:
                 state.reentry = None
         return self._kernel.call_boxed(self._keys, *args, **kwargs)
 
-    def fall_back(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def fall_back(self, args: Sequence[Any], kwargs: dict[str, Any], on_copies: bool = False) -> Any:
         outer, state.falling_back = state.falling_back, True
         try:
+            if on_copies:
+                args = [arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
             return self(args, kwargs)
         finally:
             state.falling_back = outer

@@ -120,6 +120,6 @@ class Override:
         block.counts[self.name, refusal.reason] += 1
         if block.strict and refusal.strict_error:
             # An invalid call gets PyTorch's own error. Copies keep a valid one from changing its inputs.
-            self._native.fall_back([arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args], kwargs)
+            self._native.fall_back(args, kwargs, on_copies=True)
             raise StrictError(refusal.strict_error)
         return self._native.fall_back(args, kwargs)

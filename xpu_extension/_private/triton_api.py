@@ -78,6 +78,7 @@ def _compile(variant: Variant, target: Any) -> Any:
             attributes[path] = [["tt.divisibility", item.divisor]]
     signature = dict(zip(variant.kernel.arg_names, nest(variant.parameters, iter(types)), strict=True))
     options = {"num_warps": variant.warps, "num_stages": 1, "enable_fp_fusion": variant.fuse_multiply_add}
+    options |= getattr(variant.kernel, "compiler_options", {})
     return triton.compile(ASTSource(variant.kernel, signature, constants, attributes), target, options)
 
 

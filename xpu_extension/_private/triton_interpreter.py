@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import JITFunction, interpreter
 
 from .._launchers.variant import Variant, leaves, nest
@@ -70,6 +71,8 @@ def _patched() -> Iterator[None]:
         for name in ("create_sdiv", "create_udiv"):
             scope.set_attr(interpreter.InterpreterBuilder, name, _divide_integers)
         scope.set_attr(interpreter.ReduceOps, "sum", _tree_sum)
+        for name, function in (("exp", np.exp), ("pow", np.power)):
+            scope.set_attr(libdevice, name, functools.partial(_library_function, function))
         # Overflow checks take most of the time, and report nothing outside debug mode.
         builder = interpreter.interpreter_builder
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
@@ -100,6 +103,12 @@ def _divide_integers(builder: Any, a: Any, b: Any) -> Any:
     if not b.data.all():
         raise RuntimeError("ZeroDivisionError")  # as PyTorch does on the CPU
     return builder.create_idiv(a, b)
+
+
+def _library_function(function: Callable[..., Any], *operands: Any) -> Any:
+    first = operands[0]
+    data = function(*[operand.handle.data.astype(np.float64) for operand in operands])
+    return tl.tensor(interpreter.TensorHandle(data.astype(first.handle.data.dtype), first.dtype.scalar), first.type)
 
 
 def _tree_sum(reduction: Any, tensor: Any) -> Any:
