@@ -10,27 +10,49 @@ from pathlib import Path
 import torch
 
 from tests.benchmark.cases import CASES, GROUPS
+from tests.benchmark.models.isolation import start_server
 from tests.benchmark.peers import PEERS
 from tests.benchmark.processes import ROOT, WORKER, fill_in, warm_caches
-from tests.benchmark.results import HOST_GROUP, Results
+from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
 from tests.benchmark.tables import summary
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 PYTEST = [sys.executable, "-m", "pytest", "tests/benchmark", "-q", "--tb=short", "--benchmark-quiet"]
+PYTEST += ["--ignore=tests/benchmark/models"]  # those tests check the model benchmark, and measure nothing
 
 
 def parse_options():
-    groups = [*GROUPS, HOST_GROUP]
+    groups = [*GROUPS, HOST_GROUP, MODEL_GROUP]
     parser = argparse.ArgumentParser(prog="python -m tests.benchmark", description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=groups, default=groups, help="default: all")
+    parser.add_argument("--groups", nargs="+", choices=groups, help="default: all, or with --models only the models")
+    parser.add_argument("--models", nargs="+", metavar="NAME", help="default: all")
     parser.add_argument(
         "--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all; empty: none"
     )
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "benchmark", help="folder for results.json")
-    parser.add_argument("--limit", type=float, default=120, help="seconds allowed to each stage (default: 120)")
+    parser.add_argument(
+        "--limit", type=float, default=120, help="seconds allowed to each stage or model's process (default: 120)"
+    )
     parser.add_argument("--from", dest="saved", type=Path, metavar="FILE", help="render this JSON; measure nothing")
     parser.add_argument("--no-docs", action="store_true", help="leave the documentation as it is")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.groups = options.groups or ([MODEL_GROUP] if options.models else groups)
+    if options.models and MODEL_GROUP not in options.groups:
+        options.groups.append(MODEL_GROUP)
+    if MODEL_GROUP in options.groups and not options.saved:
+        options.models = choose_models(options.models, parser)
+    return options
+
+
+def choose_models(names: list[str] | None, parser) -> list[str]:
+    start_server()
+    try:
+        from tests.benchmark.models.zoo import MODELS  # slow, and only the models need its libraries
+    except ModuleNotFoundError as error:
+        parser.error(f'the models need {error.name}: pip install -e ".[benchmark]", or choose other --groups')
+    if unknown := [name for name in names or () if name not in MODELS]:
+        parser.error(f"no model is called {', '.join(unknown)}; choose from {', '.join(MODELS)}")
+    return list(dict.fromkeys(names or MODELS))
 
 
 @contextmanager
@@ -41,11 +63,16 @@ def stage(name):
     print(f"{name}: {time.monotonic() - start:.0f} s", flush=True)
 
 
-def plan(groups: list[str], peers: list[str], path: Path) -> Results:
+def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | None = None) -> Results:
     """Save results that name every case, so that one which is never reached shows as a gap."""
     rows = {group: {case.name: {} for case in CASES if case.group == group} for group in groups}
+    if not any(rows.values()):
+        peers = [name for name in peers if name == "compile" and models]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    results = Results.start(device, groups=rows, peers=peers if any(rows.values()) else [], path=path)
+    results = Results.start(device, groups=rows, peers=peers, path=path)
+    if models:
+        results.groups[MODEL_GROUP] = {name: {} for name in models}
+        results.versions |= {library: metadata.version(library) for library in ("transformers", "timm")}
     for name in results.peers:
         distribution = PEERS[name].distribution
         try:
@@ -60,16 +87,28 @@ def plan(groups: list[str], peers: list[str], path: Path) -> Results:
 
 
 def measure(results: Results, limit: float) -> bool:
-    """Fill in the saved results, ours first. Tell whether our tests passed."""
+    """Fill in the saved results. Tell whether everything of ours passed."""
+    passed = set(results.groups) == {MODEL_GROUP} or measure_calls(results, limit)
+    if models := list(results.groups.get(MODEL_GROUP, ())):
+        from tests.benchmark.models.schedule import measure_models
+
+        with stage("timing the models"):
+            passed &= measure_models(Results.load(results.path), models, limit)
+    return passed
+
+
+def measure_calls(results: Results, limit: float) -> bool:
+    """The kernels and the host time, ours first."""
     path = results.path
-    if results.card and any(results.groups.values()):
+    has_kernels = any(group in GROUPS for group in results.groups)
+    if results.card and has_kernels:
         with stage("compiling our kernels"):
             warm_caches(["ours"], path, limit / 2)
     with stage("timing eager and ours"):
         passed = fill_in("ours", [*PYTEST, f"--device={results.device}", f"--results={path}"], path, limit)
     if not Results.load(path).count():
         return False  # the tests could not start, so there is nothing to compare the peers with
-    if peers := [name for name in results.peers if name not in results.failures]:
+    if peers := [name for name in results.peers if has_kernels and name not in results.failures]:
         with stage("compiling the peers' kernels"):
             warm_caches(peers, path, limit / 2)
     for name in peers:
@@ -81,7 +120,7 @@ def measure(results: Results, limit: float) -> bool:
 def main() -> int:
     options = parse_options()
     path = options.saved or options.output.resolve() / "results.json"
-    passed = bool(options.saved) or measure(plan(options.groups, options.peers, path), options.limit)
+    passed = bool(options.saved) or measure(plan(options.groups, options.peers, path, options.models), options.limit)
     results = Results.load(path)
     print(f"\n{summary(results)}\n\nResults: {path}", flush=True)
     if not options.no_docs:

@@ -22,6 +22,12 @@ def results(request, device) -> Results:
     return request.config.stash[RESULTS]
 
 
+@pytest.fixture(scope="session")
+def zoo():
+    """Imported on demand, because it is slow and the kernels' benchmarks can do without its libraries."""
+    return pytest.importorskip("tests.benchmark.models.zoo")
+
+
 @pytest.fixture(autouse=True)
 def _supervised(request, results, device):
     """Under `python -m tests.benchmark`, skip what is done and let a new process take over after a fatal case."""

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tests.benchmark.chart import draw
-from tests.benchmark.results import HOST_GROUP, Results
-from tests.benchmark.tables import figure, section
+from tests.benchmark.chart import draw, draw_models
+from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
+from tests.benchmark.tables import figure, heading, section
 
 
 def publish(results: Results, groups: list[str], page: Path) -> list[str]:
@@ -13,8 +13,11 @@ def publish(results: Results, groups: list[str], page: Path) -> list[str]:
     text = page.read_text()
     for group in timed:
         body = section(results, group)
-        if group != HOST_GROUP:
-            chart = page.with_name(f"{page.stem}-{group}.svg")
+        chart = page.with_name(f"{page.stem}-{group}.svg")
+        if group == MODEL_GROUP:
+            draw_models(results, chart)
+            body = f"![Speed-up over eager by model]({chart.name})\n\n{body}"
+        elif group != HOST_GROUP:
             draw(results, group, chart)
             body = f"![Share of the floor by case]({chart.name})\n\n{body}"
         text = _replace_section(text, group, body)
@@ -23,11 +26,11 @@ def publish(results: Results, groups: list[str], page: Path) -> list[str]:
 
 
 def _timed(rows):
-    return any(figure(row, "ours") or figure(row, "ours", "host_us") for row in rows.values())
+    return any(figure(row, "ours", key) for row in rows.values() for key in ("device_us", "host_us", "step_ms"))
 
 
 def _replace_section(text, group, body):
     begin, end = f"<!-- begin {group} -->", f"<!-- end {group} -->"
     if begin not in text:
-        text += f"\n## {group.capitalize()}\n\n{begin}\n{end}\n"
+        text += f"\n## {heading(group)}\n\n{begin}\n{end}\n"
     return f"{text[: text.index(begin)]}{begin}\n\n{body}\n\n{text[text.index(end) :]}"

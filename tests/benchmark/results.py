@@ -2,6 +2,9 @@
 
 `groups[group][case][column]` is an entry. Columns are "floor", "native", "ours" and the peers. An entry holds
 `device_us`, `latency_us`, `scratch_bytes` or `host_us`, and an `error` if they do not count.
+
+A model's columns are "native", "cold", "ours" and "compile", one for each process. All hold `first_step_s`. The last
+two also hold `step_ms` and `peak_bytes`, and the same with `eager_` in front for the eager steps in their process.
 """
 
 import json
@@ -13,6 +16,7 @@ from pathlib import Path
 import torch
 
 HOST_GROUP = "host"
+MODEL_GROUP = "models"
 
 
 def describe(error: BaseException) -> str:
@@ -56,12 +60,15 @@ class Results:
         """Whether this run covers the case and has not tried the column yet."""
         return case.group in self.groups and column not in self.groups[case.group].get(case.name, {})
 
+    def put(self, group: str, name: str, column: str, entry: dict):
+        self.groups.setdefault(group, {}).setdefault(name, {})[column] = entry
+        self.save()
+
     @contextmanager
     def record(self, case, column: str):
         """Yield the entry to fill in. It is marked as failed until the block ends well."""
         entry = {"error": "the process crashed or ran out of time"}
-        self.groups.setdefault(case.group, {}).setdefault(case.name, {})[column] = entry
-        self.save()
+        self.put(case.group, case.name, column, entry)
         try:
             yield entry
             del entry["error"]

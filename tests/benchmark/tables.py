@@ -4,9 +4,10 @@ import statistics
 from collections import defaultdict
 
 from tests.benchmark.peers import PEERS
-from tests.benchmark.results import HOST_GROUP, Results
+from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
 
-LABELS = {"floor": "floor", "native": "eager", "ours": "ours"} | {name: peer.label for name, peer in PEERS.items()}
+LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "cold": "ours with a cold cache"}
+LABELS |= {name: peer.label for name, peer in PEERS.items()}
 NO_GPU = "No GPU: the cases were shrunk and interpreted, so these times mean nothing."
 
 
@@ -30,26 +31,74 @@ def best_peer(row: dict) -> str | None:
     return min(timed, key=lambda column: figure(row, column), default=None)
 
 
+def step_speedup(row: dict, column: str) -> float | None:
+    """Of a model's step, over the eager steps that were taken in turns with it."""
+    return ratio(figure(row, column, "eager_step_ms"), figure(row, column, "step_ms"))
+
+
+def training_speedups(rows: dict, column: str) -> list[float]:
+    return [step_speedup(row, column) for row in rows.values() if figure(row, column, "trains")]
+
+
+def geometric_mean(values: list[float | None]) -> float | None:
+    return statistics.geometric_mean(filter(None, values)) if any(values) else None
+
+
+def heading(group: str) -> str:
+    return group.replace("_", " ").capitalize()
+
+
 def setting(results: Results) -> str:
     return ", ".join([results.card or "CPU", *(f"{name} {version}" for name, version in results.versions.items())])
 
 
 def summary(results: Results) -> str:
     """Every group, for the terminal."""
-    sections = [f"{group}: {section(results, group)}" for group, rows in results.groups.items() if rows]
+    sections = [f"{heading(group)}: {section(results, group)}" for group, rows in results.groups.items() if rows]
     return "\n\n".join(sections if results.card else [*sections, NO_GPU])
 
 
 def section(results: Results, group: str) -> str:
     """One group's table, with the card, the versions and the reason for each gap."""
     rows = results.groups[group]
+    if group == MODEL_GROUP:
+        notes = "\n".join([*_notes(rows, ["native", "cold", "ours", "compile"], {}), *_cache_notes(rows)])
+        return f"{setting(results)}.\n\n{_model_tables(rows)}\n\n{notes}".strip()
     if group == HOST_GROUP:
         columns, table = ["native", "ours"], _host_table(rows)
     else:
         columns = ["floor", "native", *results.peers, "ours"]
         table = _kernel_table(rows, columns)
     notes = "\n".join(_notes(rows, columns, results.failures))
-    return f"{setting(results)}. Times in microseconds.\n\n{_markdown(table)}\n\n{notes}".strip()
+    return f"{setting(results)}. Times in microseconds.\n\n{markdown(table)}\n\n{notes}".strip()
+
+
+def _model_tables(rows):
+    def memory(row, column):
+        return _cell(ratio(figure(row, column, "peak_bytes"), figure(row, column, "eager_peak_bytes")), "{:.3f}")
+
+    sides = ("ours", "compile")
+    steps = [["model", "eager ms", "ours ms", "speed-up", "torch.compile", "peak memory", "torch.compile's memory"]]
+    starts = [["first step, seconds", "eager", "ours, cold cache", "ours, warm cache", "torch.compile"]]
+    for name, row in rows.items():
+        times = [_cell(figure(row, "ours", key)) for key in ("eager_step_ms", "step_ms")]
+        speedups = [_cell(step_speedup(row, column), "{:.2f}x") for column in sides]
+        steps.append([name, *times, *speedups, *(memory(row, column) for column in sides)])
+        first = {column: figure(row, column, "first_step_s") for column in ("native", "cold", *sides)}
+        if figure(row, "ours", "new_cache_entries"):
+            first["ours"] = None
+        starts.append([name, *map(_cell, first.values())])
+    speedups = [training_speedups(rows, column) for column in sides]
+    means = [_cell(geometric_mean(values), "{:.2f}x") for values in speedups]
+    steps.append(["**training, geometric mean**", "", "", *means])
+    steps.append(["models in the mean", "", "", *(str(len(values)) for values in speedups)])
+    return f"{markdown(steps)}\n\n{markdown(starts)}"
+
+
+def _cache_notes(rows):
+    for name, row in rows.items():
+        if figure(row, "ours", "new_cache_entries"):
+            yield f"- ours with a warm cache, {name}: the first step still had kernels to compile"
 
 
 def _host_table(rows):
@@ -80,16 +129,12 @@ def _kernel_table(rows, columns):
         )
     shares = [[floor_share(row, column) for row in rows.values()] for column in columns]
     means = [
-        *(_cell(_geometric_mean(values), "{:.3f}") for values in shares),
-        _cell(_geometric_mean(speedups), "{:.0%}"),
+        *(_cell(geometric_mean(values), "{:.3f}") for values in shares),
+        _cell(geometric_mean(speedups), "{:.0%}"),
     ]
     table.append(["**floor / time, geometric mean**", *means])
     table.append(["cases in the mean", *(str(sum(map(bool, values))) for values in [*shares, speedups])])
     return table
-
-
-def _geometric_mean(values):
-    return statistics.geometric_mean(filter(None, values)) if any(values) else None
 
 
 def _notes(rows, columns, failures):
@@ -108,7 +153,7 @@ def _cell(value, template="{:.1f}"):
     return "-" if value is None else template.format(value)
 
 
-def _markdown(table):
+def markdown(table):
     table = [row + [""] * (len(table[0]) - len(row)) for row in table]
     first, *widths = (max(3, *map(len, column)) for column in zip(*table, strict=True))
     lines = [[name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in table]

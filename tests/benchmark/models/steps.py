@@ -1,0 +1,52 @@
+"""Wall time and peak memory of whole steps."""
+
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+
+def clock(device) -> float:
+    """Seconds, once the device has finished its work."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+@contextmanager
+def eager():
+    """A block with no overrides installed, even if a library's thread has kept them there."""
+    from tests.launchers import unregister  # it imports the kernels, which a first step must pay for itself
+
+    unregister()
+    yield
+
+
+def alternate(
+    workload, block: Callable[[], AbstractContextManager], device, rounds: int, before_round=lambda index: None
+) -> dict:
+    """Median steps in `block()` and eager ones, taken in turns so that a drifting clock affects both alike."""
+    samples = {"eager_": [], "": []}
+    for index in range(rounds):
+        before_round(index)
+        for prefix, side in [("eager_", eager), ("", block)][:: -1 if index % 2 else 1]:
+            with side():
+                samples[prefix].append(_measure_step(workload, device))
+    return {
+        prefix + key: statistics.median(step[key] for step in steps)
+        for prefix, steps in samples.items()
+        for key in steps[0]
+    }
+
+
+def _measure_step(workload, device):
+    on_gpu = torch.device(device).type == "cuda"
+    workload.model.zero_grad(set_to_none=True)  # or the last step's gradients could set the peak
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    start = clock(device)
+    workload.step()
+    step = {"step_ms": (clock(device) - start) * 1e3}
+    return step | {"peak_bytes": torch.cuda.max_memory_allocated(device)} if on_gpu else step

@@ -1,0 +1,65 @@
+"""The models' tables and chart, from made-up measurements."""
+
+import pytest
+
+from tests.benchmark.publish import publish
+from tests.benchmark.results import MODEL_GROUP, Results
+
+
+def run(step_ms, **fields):
+    entry = {"first_step_s": 2, "step_ms": step_ms, "eager_step_ms": 100, "peak_bytes": 9, "eager_peak_bytes": 10}
+    return entry | {"trains": True} | fields
+
+
+ROWS = {
+    "fast": {"native": {"first_step_s": 1}, "cold": {"first_step_s": 5}, "ours": run(50), "compile": run(25)},
+    "slow": {"cold": {"error": "stopped after 120 s"}, "ours": run(125, new_cache_entries=3)},
+    "wrong": {"ours": run(1, error="the loss is nan")},
+    "decode": {"ours": run(10, trains=False)},
+    "unreached": {},
+}
+
+
+def published(groups, page):
+    page.write_text("# Benchmarks\n")
+    assert publish(Results("cuda", "a card", {"torch": "2.11"}, groups), list(groups), page) == list(groups)
+    return page.read_text()
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    page = tmp_path_factory.mktemp("docs") / "benchmarks.md"
+    published({MODEL_GROUP: ROWS}, page)
+    return page
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "|fast|100.0|50.0|2.00x|4.00x|0.900|0.900|",
+        "|slow|100.0|125.0|0.80x|-|0.900|-|",
+        "|wrong|-|-|-|-|-|-|",
+        "|unreached|-|-|-|-|-|-|",
+        "|**training, geometric mean**|||1.26x|4.00x|||",
+        "|models in the mean|||2|1|||",
+        "|fast|1.0|5.0|2.0|2.0|",
+        "|slow|-|-|-|-|",
+        "- ours, wrong: the loss is nan",
+        "- ours with a cold cache, slow: stopped after 120 s",
+        "- ours with a warm cache, slow: the first step still had kernels to compile",
+    ],
+)
+def test_page_has_line(line, page):
+    assert line.replace(" ", "") in page.read_text().replace(" ", "").splitlines()
+
+
+def test_chart_shows_gains_and_losses(page):
+    assert "(benchmarks-models.svg)" in page.read_text()
+    chart = page.with_name("benchmarks-models.svg").read_text()
+    assert all(f">{text}<" in chart for text in ("2.00", "0.80", "1.26", "torch.compile", "wrong"))
+    assert ">100.00<" not in chart
+
+
+def test_new_group_gets_a_heading_in_words(tmp_path):
+    rows = {"case": {"floor": {"device_us": 1}, "ours": {"device_us": 2}}}
+    assert "\n## Model ops\n" in published({"model_ops": rows}, tmp_path / "benchmarks.md")
