@@ -6,6 +6,8 @@ from . import (  # noqa: F401
     arithmetic,
     cat,
     copy,
+    cross_entropy,
+    cross_entropy_backward,
     division,
     fill,
     group_norm,
@@ -15,6 +17,7 @@ from . import (  # noqa: F401
     powers,
     rms_norm,
     roll,
+    softmax,
     sums,
     where,
 )

@@ -19,7 +19,7 @@ from .plan import Device, Plan, Tensor, integer
 from .pointwise import identity, map_elements
 
 BLANK = -1
-"""As a float, a NaN that arithmetic does not produce."""
+"""As a float, a NaN that arithmetic does not produce. The kernels spell it out: they cannot read a plain global."""
 
 
 @jit

@@ -122,10 +122,9 @@ def instance_norm_backward(
 
 @register("cudnn_batch_norm", "instance_norm")
 def cudnn_instance_norm(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    _check(plan, x, None, None)
+    results = instance_norm(plan, x, weight, bias, *rest, cudnn=True)  # type: ignore[misc]
     require(bias is not None and weight.dtype == compute_type(x.dtype) and len(x.shape) <= 5)
-    # cuDNN reserves no memory for a contiguous input.
-    return *instance_norm(plan, x, weight, bias, *rest, cudnn=True), plan.allocate(torch.uint8, (0,))  # type: ignore[misc]
+    return *results, plan.allocate(torch.uint8, (0,))  # cuDNN reserves no memory for a contiguous input
 
 
 @register("cudnn_batch_norm_backward", "instance_norm", backward=True, may_be_empty=("reserveSpace",))

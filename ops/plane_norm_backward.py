@@ -14,7 +14,7 @@ from .addressing import as_vector, cdiv, index_type, offsets
 from .dtypes import compute_type, convert
 from .language import jit, tl
 from .plan import Plan, Tensor, integer, real
-from .planes import Planes, group_tile, pivot_of, tile_indices
+from .planes import Planes, channel_weights, group_tile, pivot_of, tile_indices
 from .rows import load_vector
 from .shares import allocate_shares, sharing_programs, sum_shares
 from .wide_plane_backward import wide_plane_gradients
@@ -49,9 +49,7 @@ def plane_norm_backward(
     live = group < groups
     present = live & (channel < channels)
     mask = present & (column < size)
-    weights = tl.full((GROUPS, CHANNELS, 1), 1, COMPUTE)
-    if weight is not None:
-        weights = tl.load(weight[0] + offsets(weight, (group, channel)), present, 0).to(COMPUTE)
+    weights = channel_weights(weight, group, channel, present, COMPUTE)
     d_weight = tl.zeros((GROUPS, CHANNELS, 1), COMPUTE)
     d_bias = tl.zeros((GROUPS, CHANNELS, 1), COMPUTE)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from .addressing import dims_of, merge, operand, power_of_two
+from .addressing import dims_of, merge, offsets, operand, power_of_two
 from .language import jit, tl
 from .plan import VECTOR_BYTES, Operand, Tensor, integer, remembered
 
@@ -21,6 +21,16 @@ def tile_indices(first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr,
 def pivot_of(mean: tl.tensor, rstd: tl.tensor) -> tl.tensor:
     """What to subtract from x before a long sum. A small mean would be rounded alike each time, and that adds up."""
     return tl.where(tl.abs(mean) * rstd < 0.25, 0, mean)
+
+
+@jit
+def channel_weights(
+    weight: tl.tuple, group: tl.tensor, channel: tl.tensor, present: tl.tensor, COMPUTE: tl.constexpr
+) -> tl.tensor:
+    if weight is None:
+        return 1
+    else:
+        return tl.load(weight[0] + offsets(weight, (group, channel)), present, 0).to(COMPUTE)
 
 
 class Planes(NamedTuple):

@@ -14,7 +14,7 @@ from .dtypes import compute_type, convert
 from .exchange import PieceTile, allocate_board, exchange, nothing_known
 from .language import jit, tl
 from .plan import Plan, Tensor, integer, real
-from .planes import Planes, pivot_of
+from .planes import Planes, channel_weights, pivot_of
 from .rows import load_vector
 from .shares import allocate_shares, sum_shares
 
@@ -26,16 +26,6 @@ def _bounds(piece: tl.tensor, extent: tl.tuple) -> tl.tuple:
     stretches = tl.cdiv(size, length)
     channel, column = piece // stretches * span, piece % stretches * length
     return channel, tl.minimum(channel + span, channels), column, tl.minimum(column + length, size)
-
-
-@jit
-def _weights(
-    weight: tl.tuple, group: tl.tensor, channel: tl.tensor, present: tl.tensor, COMPUTE: tl.constexpr
-) -> tl.tensor:
-    if weight is None:
-        return 1
-    else:
-        return tl.load(weight[0] + offsets(weight, (group, channel)), present, 0).to(COMPUTE)
 
 
 @jit
@@ -64,7 +54,7 @@ def _measure(
     for base in range(first_channel, last_channel, CHANNELS):
         channel = base + tl.arange(0, CHANNELS)[:, None].to(row.dtype)
         present = channel < channels
-        weights = _weights(weight, row % groups, channel, present, COMPUTE)
+        weights = channel_weights(weight, row % groups, channel, present, COMPUTE)
         level, slope = tl.zeros((CHANNELS, LANES), COMPUTE), tl.zeros((CHANNELS, LANES), COMPUTE)
         for first in range(start, stop, LANES * len(PARTS)):
             columns = [first + i * LANES + tl.arange(0, LANES)[None, :].to(row.dtype) for i in PARTS]
@@ -134,7 +124,7 @@ def wide_plane_backward(
         for base in range(first_channel, last_channel, CHANNELS):
             channel = base + tl.arange(0, CHANNELS)[:, None].to(INDEX)
             present = channel < extent[0]
-            weights = _weights(weight, row % groups, channel, present, COMPUTE)
+            weights = channel_weights(weight, row % groups, channel, present, COMPUTE)
             steps = tl.cdiv(stop - start, COLUMNS)
             for step in range(steps):
                 # Backwards, since the end was read last.

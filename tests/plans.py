@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xpu_extension._launchers.variant import split
 from xpu_extension._planning import Signature
-from xpu_extension._shortcuts import instance_norm
+from xpu_extension._shortcuts import SHORTCUTS
 from xpu_extension.ops import OPS
 from xpu_extension.ops.plan import Device
 
@@ -45,7 +45,8 @@ def plans_of(call, args, device=H100):
     trains = any(getattr(arg, "requires_grad", False) for arg in tree_leaves(args))
     with (
         torch.inference_mode(not trains),
-        mock.patch.object(torch, "instance_norm", _instance_norm),
+        mock.patch.object(torch, "instance_norm", _routed("instance_norm")),
+        mock.patch.object(torch._C._nn, "cross_entropy_loss", _routed("cross_entropy_loss")),
         _Planner(device) as planner,
     ):
         call(*args)
@@ -57,10 +58,15 @@ def variants_of(call, args, device=H100):
     return [split(launch)[0] for plan in plans_of(call, args, device) for launch in plan.launches]
 
 
-def _instance_norm(*args):
+def _routed(composite):
     """No shortcut is installed for the meta device."""
-    result = instance_norm.shortcut(*args)
-    return aten.instance_norm(*args) if result is None else result
+    (shortcut,) = (shortcut.function for shortcut in SHORTCUTS if shortcut.composite == composite)
+
+    def route(*args):
+        result = shortcut(*args)
+        return getattr(aten, composite)(*args) if result is None else result
+
+    return route
 
 
 def _on_meta(tensor):

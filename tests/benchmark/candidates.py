@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tests.benchmark import cases
-from tests.benchmark.cases import CASES, Case, bf16, fp16, fp32
+from tests.benchmark.case import DTYPES, Case, bf16, fp16, fp32
+from tests.benchmark.cases import CASES
 from xpu_extension.ops import (
     gradient_sums,
     plane_norm_backward,
@@ -39,7 +40,7 @@ def named(prefix):
 
 
 def row_tiles(x, vectors_per_thread):
-    width, vector = x.sizes[-1], 16 // cases.DTYPES[x.dtype].itemsize
+    width, vector = x.sizes[-1], 16 // DTYPES[x.dtype].itemsize
     for threads, rows in itertools.product((32, 64, 128, 256, 512, 1024), (1, 2, 4, 8, 16, 32, 64)):
         tile = spanning(rows, width, threads, vector)
         share = rows * tile.columns * tile.parts / (threads * vector)
@@ -61,13 +62,13 @@ def forward_sweep(x):
     width = x.sizes[-1]
     candidates = list(row_tiles(x, (2, 8)))
     if width % 8 or 4096 < width <= 16384:
-        candidates += persistent(candidates, width, cases.DTYPES[x.dtype].itemsize)
+        candidates += persistent(candidates, width, DTYPES[x.dtype].itemsize)
     return Sweep(cases.layer_norm_case("", x), [(row_norm_forward, "forward_tile")], candidates)
 
 
 def backward_sweep(x):
     tiles = [tile for tile in row_tiles(x, (2, 6)) if tile.threads <= 512]
-    candidates = persistent(tiles, x.sizes[-1], 2 * cases.DTYPES[x.dtype].itemsize, (32, 100))
+    candidates = persistent(tiles, x.sizes[-1], 2 * DTYPES[x.dtype].itemsize, (32, 100))
     return Sweep(cases.layer_norm_backward_case("", x), [(row_norm_backward, "backward_tile")], candidates)
 
 

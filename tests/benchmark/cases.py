@@ -2,89 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
 import xpu_extension
+from tests.benchmark import model_cases
+from tests.benchmark.case import Case, Operand, bf16, fp16, fp32, maker, training
+from tests.benchmark.model_cases import HEADS
 
 EPS = 1e-5
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    group: str
-    make: Callable[..., tuple]  # make(device, small=False) gives fresh random arguments; call it outside any block
-    run: Callable  # run(*arguments) gives a tensor or a tuple of tensors
-    overloads: tuple[str, ...]  # what the report must show as hit
-    bytes_moved: int  # at full size, each input read once and each output written once
-    fused: Callable | None = None  # what we run in place of `run`, if the user has to ask for it
-    make_steady: Callable[..., tuple] | None = None  # arguments without randomness, to check results on
-
-    @property
-    def ours(self) -> Callable:
-        return self.fused or self.run
-
-
-@dataclass(frozen=True)
-class ForwardBackward:
-    """A `run` that takes (output gradient, *arguments). Peers replace or compile `forward` alone."""
-
-    forward: Callable
-
-    def __call__(self, grad, *args):
-        output = self.forward(*args)
-        leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
-        return output.detach(), *torch.autograd.grad(output, leaves, grad)
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A random tensor. Its layout is "transposed", "channels_last", a permutation of `shape`, or contiguous."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    layout: str | tuple[int, ...] = ""
-
-    def __str__(self):
-        layout = f"permute{self.layout}" if isinstance(self.layout, tuple) else self.layout
-        return f"{self.dtype} {'x'.join(map(str, self.shape))} {layout}".strip()
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The shape that the op sees."""
-        return tuple(self.shape[dim] for dim in self._order)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
-    @property
-    def _order(self) -> tuple[int, ...]:
-        if isinstance(self.layout, tuple):
-            return self.layout
-        return (1, 0) if self.layout == "transposed" else tuple(range(len(self.shape)))
-
-    def make(self, device, small=False) -> torch.Tensor:
-        # Equal sizes shrink alike and 1 stays 1, so small operands still broadcast.
-        shape = [size.bit_length() for size in self.shape] if small else self.shape
-        tensor = torch.randn(shape, dtype=DTYPES[self.dtype], device=device).permute(self._order)
-        return tensor.contiguous(memory_format=torch.channels_last) if self.layout == "channels_last" else tensor
-
-
-def bf16(*shape, layout=""):
-    return Operand("bf16", shape, layout)
-
-
-def fp16(*shape, layout=""):
-    return Operand("fp16", shape, layout)
-
-
-def fp32(*shape, layout=""):
-    return Operand("fp32", shape, layout)
 
 
 def add(a, b):
@@ -139,27 +66,23 @@ def zero(x):
     return x.zero_()
 
 
-def _maker(*operands: Operand):
-    return lambda device, small=False: tuple(operand.make(device, small) for operand in operands)
-
-
 def add_case(group: str, a: Operand, b: Operand, in_place=False) -> Case:
     """The result has the shape and dtype of `a`."""
     op, sign, run = ("add_", "+=", add_in_place) if in_place else ("add", "+", add)
-    return Case(f"{op} {a} {sign} {b}", group, _maker(a, b), run, (f"{op}.Tensor",), 2 * a.nbytes + b.nbytes)
+    return Case(f"{op} {a} {sign} {b}", group, maker(a, b), run, (f"{op}.Tensor",), 2 * a.nbytes + b.nbytes)
 
 
 def layer_norm_case(group: str, x: Operand) -> Case:
     row = Operand(x.dtype, x.sizes[-1:])
     moved = 2 * x.nbytes + 2 * row.nbytes
-    return Case(f"layer_norm {x}", group, _maker(x, row, row), layer_norm, ("native_layer_norm",), moved)
+    return Case(f"layer_norm {x}", group, maker(x, row, row), layer_norm, ("native_layer_norm",), moved)
 
 
 def layer_norm_backward_case(group: str, x: Operand) -> Case:
     row = Operand(x.dtype, x.sizes[-1:])
 
     def make(device, small=False):
-        grad, inputs, weight, bias = _maker(x, x, row, row)(device, small)
+        grad, inputs, weight, bias = maker(x, x, row, row)(device, small)
         _, mean, rstd = torch.native_layer_norm(inputs, weight.shape, weight, bias, EPS)
         return grad, inputs, weight, bias, mean, rstd
 
@@ -167,35 +90,12 @@ def layer_norm_backward_case(group: str, x: Operand) -> Case:
     return Case(f"layer_norm_backward {x}", group, make, layer_norm_backward, ("native_layer_norm_backward",), moved)
 
 
-def training(case: Case, backward: str, moved: int) -> Case:
-    """The case with its backward pass. Its result is shaped as its first argument is."""
-
-    def with_gradient(make):
-        def make_both(device, small=False):
-            args = make(device, small)
-            leaves = (arg.requires_grad_() if isinstance(arg, torch.Tensor) else arg for arg in args)
-            return torch.randn_like(args[0]), *leaves
-
-        return make and make_both
-
-    return Case(
-        f"{case.name} fwd+bwd",
-        case.group,
-        with_gradient(case.make),
-        ForwardBackward(case.run),
-        (*case.overloads, backward),
-        moved,
-        case.fused and ForwardBackward(case.fused),
-        with_gradient(case.make_steady),
-    )
-
-
 def layer_norm_training_case(group: str, x: Operand) -> Case:
     return training(layer_norm_case(group, x), "native_layer_norm_backward", 5 * x.nbytes)
 
 
 def rms_norm_case(group: str, x: Operand) -> Case:
-    make = _maker(x, Operand(x.dtype, x.sizes[-1:]))
+    make = maker(x, Operand(x.dtype, x.sizes[-1:]))
     return Case(f"rms_norm {x}", group, make, rms_norm, ("_fused_rms_norm",), 2 * x.nbytes)
 
 
@@ -203,7 +103,7 @@ def rms_norm_backward_case(group: str, grad: Operand) -> Case:
     """The layout is the upstream gradient's alone."""
 
     def make(device, small=False):
-        upstream, weight = _maker(grad, Operand(grad.dtype, grad.sizes[-1:]))(device, small)
+        upstream, weight = maker(grad, Operand(grad.dtype, grad.sizes[-1:]))(device, small)
         x = torch.randn_like(upstream, memory_format=torch.contiguous_format)
         return upstream, x, weight, torch.rsqrt(x.float().square().mean(-1, keepdim=True) + EPS)
 
@@ -214,17 +114,17 @@ def rms_norm_backward_case(group: str, grad: Operand) -> Case:
 def plane_norm_cases(group: str, run: Callable, x: Operand) -> list[Case]:
     """Forward, and forward with backward."""
     channel, name = Operand(x.dtype, x.sizes[1:2]), run.__name__
-    forward = Case(f"{name} {x}", group, _maker(x, channel, channel), run, (name,), 2 * x.nbytes)
+    forward = Case(f"{name} {x}", group, maker(x, channel, channel), run, (name,), 2 * x.nbytes)
     return [forward, training(forward, name, 5 * x.nbytes)]
 
 
 def gating_cases(group: str, x: Operand) -> list[Case]:
     row, name = Operand(x.dtype, x.sizes[-1:]), "norm_multiply_dropout"
 
-    def maker(ratio):
-        return lambda device, small=False: (*_maker(x, x, row, row)(device, small), ratio)
+    def dropping(ratio):
+        return lambda device, small=False: (*maker(x, x, row, row)(device, small), ratio)
 
-    forward = Case(f"{name} {x}", group, maker(0.1), gating, (name,), 3 * x.nbytes, fused_gating, maker(0.0))
+    forward = Case(f"{name} {x}", group, dropping(0.1), gating, (name,), 3 * x.nbytes, fused_gating, dropping(0.0))
     return [forward, training(forward, f"{name}_backward", 8 * x.nbytes)]
 
 
@@ -236,7 +136,6 @@ def sum_case(group: str, x: Operand, dims: list[int]) -> Case:
     return Case(f"sum {x} over {dims}", group, make, sum_over, ("sum.dim_IntList",), moved)
 
 
-HEADS = bf16(8, 2048, 32, 128)
 CASES = [
     add_case("core", bf16(8192, 8192), bf16(8192, 8192)),
     add_case("core", bf16(16384, 4096), bf16(4096)),
@@ -275,6 +174,7 @@ CASES = [
     *plane_norm_cases("norms", group_norm, bf16(8, 320, 128, 128)),
     *gating_cases("norms", bf16(131072, 512)),
     *gating_cases("norms", fp16(65536, 1024)),
+    *model_cases.CASES,
     add_case("other", bf16(8191, 5003), bf16(5003)),
     add_case("other", fp16(128, 96, 56, 56, layout="channels_last"), fp16(1, 96, 1, 1)),
     add_case("other", fp32(16, 1024, 1536), bf16(16, 1024, 1536), in_place=True),
@@ -299,22 +199,15 @@ CASES = [
     plane_norm_cases("other", instance_norm, fp32(2, 4, 160, 160, 160))[1],
     gating_cases("other", bf16(20000, 3072))[1],
     Case(
-        "mul bf16 8x2048x32x128 * bf16 1x2048x1x128",
-        "other",
-        _maker(HEADS, bf16(1, 2048, 1, 128)),
-        torch.mul,
-        ("mul.Tensor",),
-        2 * HEADS.nbytes,
-    ),
-    Case(
         "div bf16 8x2048x32x128 / bf16 8x2048x32x128",
         "other",
-        _maker(HEADS, HEADS),
+        maker(HEADS, HEADS),
         torch.div,
         ("div.Tensor",),
         3 * HEADS.nbytes,
     ),
-    Case("zero_ bf16 8x2048x32x128", "other", _maker(HEADS), zero, ("zero_",), HEADS.nbytes),
-    Case("mean bf16 8x2048x32x128 over [3]", "other", _maker(HEADS), mean_of_rows, ("mean.dim",), HEADS.nbytes),
+    Case("zero_ bf16 8x2048x32x128", "other", maker(HEADS), zero, ("zero_",), HEADS.nbytes),
+    Case("mean bf16 8x2048x32x128 over [3]", "other", maker(HEADS), mean_of_rows, ("mean.dim",), HEADS.nbytes),
+    *model_cases.OTHER_CASES,
 ]
 GROUPS = list(dict.fromkeys(case.group for case in CASES))

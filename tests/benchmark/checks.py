@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import xpu_extension
-from tests.benchmark.cases import Case
+from tests.benchmark.case import Case
 from tests.benchmark.timing import tensors_in
 from tests.verify.accuracy import assert_accurate
 

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.benchmark import cases
+from tests.benchmark.case import ForwardBackward
 
 
 class NoKernel(Exception):
@@ -33,8 +34,8 @@ class Peer:
 
 
 def _replace_forward(run, replace):
-    if isinstance(run, cases.ForwardBackward):
-        return cases.ForwardBackward(replace(run.forward))
+    if isinstance(run, ForwardBackward):
+        return ForwardBackward(replace(run.forward))
     return replace(run)
 
 

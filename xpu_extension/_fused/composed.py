@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._dtypes import widened
+
 _LOW_WORD = 2**32 - 1
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -16,10 +18,6 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 def mask_shape(x: Tensor) -> tuple[int, ...]:
     return *x.shape[:-1], (x.shape[-1] + 31) // 32 * 4
-
-
-def compute_type(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _philox(seed: Tensor, counter: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -72,7 +70,7 @@ def forward(
     ratio: float,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
-    n, mean, rstd = torch.native_layer_norm(x.to(compute_type(x)), x.shape[-1:], None, None, eps)
+    n, mean, rstd = torch.native_layer_norm(x.to(widened(x.dtype)), x.shape[-1:], None, None, eps)
     mask = None if seed is None else _draw(x, seed, ratio)
     y = _packed(_dropped(_affine(n, weight, bias) * u, mask, ratio), dtype)
     return y, mean, rstd, x.new_empty(0, dtype=torch.uint8) if mask is None else mask
@@ -109,5 +107,5 @@ def backward(
 
 def statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The mean and rstd, differentiably."""
-    variance, mean = torch.var_mean(x.to(compute_type(x)), -1, correction=0, keepdim=True)
+    variance, mean = torch.var_mean(x.to(widened(x.dtype)), -1, correction=0, keepdim=True)
     return mean, torch.rsqrt(variance + eps)

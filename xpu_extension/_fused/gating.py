@@ -5,10 +5,10 @@ import numbers
 import torch
 from torch import Tensor, nn
 
+from .._dtypes import HALVES
 from .gating_op import forward_op
 
-_HALVES = (torch.float16, torch.bfloat16)
-_AUTOCAST_TYPES = (*_HALVES, torch.float32)
+_AUTOCAST_TYPES = (*HALVES, torch.float32)
 
 
 def norm_multiply_dropout(
@@ -40,7 +40,7 @@ def norm_multiply_dropout(
         raise ValueError("x must have at least one dimension")
     autocast = x.dtype in _AUTOCAST_TYPES and x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
     _check_tensor("u", u, x, x.shape, _AUTOCAST_TYPES if autocast else (x.dtype,))
-    parameter_types = _AUTOCAST_TYPES if autocast else (x.dtype, torch.float32) if x.dtype in _HALVES else (x.dtype,)
+    parameter_types = _AUTOCAST_TYPES if autocast else (x.dtype, torch.float32) if x.dtype in HALVES else (x.dtype,)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
             _check_tensor(name, parameter, x, x.shape[-1:], parameter_types)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._custom_op import register_autograd
+from .._dtypes import widened
 from . import composed
 from .standalone import define
 
@@ -14,7 +15,7 @@ from .standalone import define
 def _fake_forward(
     x: Tensor, u: Tensor, weight: Any, bias: Any, seed: Tensor | None, eps: float, ratio: float, dtype: torch.dtype
 ) -> tuple[Tensor, ...]:
-    mean, rstd = (x.new_empty((*x.shape[:-1], 1), dtype=composed.compute_type(x)) for _ in range(2))
+    mean, rstd = (x.new_empty((*x.shape[:-1], 1), dtype=widened(x.dtype)) for _ in range(2))
     mask = x.new_empty((0,) if seed is None else composed.mask_shape(x), dtype=torch.uint8)
     return x.new_empty(x.shape, dtype=dtype), mean, rstd, mask
 

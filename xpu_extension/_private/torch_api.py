@@ -101,11 +101,15 @@ def key_set_of(dispatch_key: str) -> Any:
 
 
 def plain_call_test(dispatch_key: str) -> Callable[[Any], bool]:
-    """Tells from its key set whether a call is on dense tensors of this backend, under no mode or transform."""
+    """Tells from its key set whether a call is on dense tensors of this backend, under no mode or transform.
+
+    Hooks on saved tensors count as one: checkpointing expects a rerun, in a block or not, to save the same tensors.
+    """
     plain = 0
     for key in (dispatch_key, f"Autograd{dispatch_key}", "ADInplaceOrView", "BackendSelect"):
         plain |= key_set_of(key).raw_repr()
-    return lambda keys: not keys.raw_repr() & ~plain and forward_ad._current_level < 0
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks
+    return lambda keys: not keys.raw_repr() & ~plain and forward_ad._current_level < 0 and hooks(False) is None
 
 
 def needs_composed_backward(grad: torch.Tensor) -> bool:

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from .._custom_op import define
+from .._dtypes import FLOATS, widened
 from .._private.torch_api import hide_from_dynamo, needs_composed_backward
-
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (*_HALVES, torch.float32, torch.float64)
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(widened(tensor.dtype))
 
 
 def _as_one_sample(tensor: Tensor) -> Tensor:
@@ -109,9 +107,9 @@ def shortcut(
     shape, dtype = x.shape, weight.dtype
     if not use_input_statistics or len(shape) < 3 or 0 in shape or not weight.shape == bias.shape == shape[1:2]:
         return None
-    if x.dtype not in _FLOATS or bias.dtype != dtype or not weight.device == bias.device == x.device:
+    if x.dtype not in FLOATS or bias.dtype != dtype or not weight.device == bias.device == x.device:
         return None
-    if dtype != x.dtype and not (dtype == torch.float32 and x.dtype in _HALVES):
+    if dtype not in (x.dtype, widened(x.dtype)):
         return None
     x = x.contiguous()
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad):
