@@ -62,12 +62,13 @@ def _absorbed(peaks: tl.tensor, totals: tl.tensor, loaded: tl.tuple, MODE: tl.tu
 
 @jit
 def _pooled(peaks: tl.tensor, totals: tl.tensor, MODE: tl.tuple) -> tl.tuple:
-    """The pair of each row, from those of its lanes."""
-    if MODE[0]:
-        return tl.zeros((peaks.shape[0], 1), peaks.dtype), tl.sum(totals, 1, keep_dims=True)
-    else:
-        peak = tl.max(peaks, 1, keep_dims=True)
-        return peak, tl.sum(totals * decay(peaks - peak, MODE[2]), 1, keep_dims=True)
+    """The pair of each row, from those of its lanes. A single row's is two scalars, which any tile can use as is."""
+    AXIS: tl.constexpr = 1 if len(totals.shape) == 2 and totals.shape[0] > 1 else None
+    peak = tl.zeros((), peaks.dtype)
+    if not MODE[0]:
+        peak = tl.max(peaks, AXIS, keep_dims=AXIS is not None)
+        totals *= decay(peaks - peak, MODE[2])
+    return peak, tl.sum(totals, AXIS, keep_dims=AXIS is not None)
 
 
 @jit
@@ -142,12 +143,12 @@ def wide_softmax(
             skipped = piece.to(INDEX) * length
             end = tl.minimum(skipped + length, body)
             top, mass = _measured(sources, row, live, skipped, end, LANES, PARTS, PEEL, MODE, COMPUTE, POLICY)
-            piece, known = exchange(board, known, block, pieces, own, piece, tl.sum(top), tl.sum(mass))
+            piece, known = exchange(board, known, block, pieces, own, piece, top, mass)
         peaks = tl.where(tl.arange(0, SLOTS) < pieces, known[0].to(COMPUTE, bitcast=True), -float("inf"))
-        peak, total = _pooled(peaks[None, :], known[1].to(COMPUTE, bitcast=True)[None, :], MODE)
+        peak, total = _pooled(peaks, known[1].to(COMPUTE, bitcast=True), MODE)
     if PEEL > 1:
         # The edge's first lane takes the body along.
-        peaks, totals = tl.broadcast_to(peak, edge.shape), tl.where(tl.arange(0, 2 * PEEL)[None, :] == 0, total, 0)
+        peaks, totals = tl.full(edge.shape, peak, COMPUTE), tl.where(tl.arange(0, 2 * PEEL)[None, :] == 0, total, 0)
         peaks, totals = _absorbed(peaks, totals, (edges,), MODE)
         peak, total = _pooled(peaks, totals, MODE)
     record_row(loss, row, live & (own == 0), peak, total)

@@ -15,6 +15,8 @@ from xpu_extension.ops.plan import Device
 aten = torch.ops.aten
 META = torch.device("meta")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
+WRAPPERS = {aten.clone.default, aten._to_copy.default, aten.stack.default}  # their kernels call ops of ours
 WHOLE_TENSOR = {aten.sum.default: aten.sum.dim_IntList, aten.mean.default: aten.mean.dim}
 H100 = Device("cuda", multiprocessors=132, warp_size=32, shared_bytes=232448)
 
@@ -32,9 +34,9 @@ class _Planner(TorchDispatchMode):
         if op := OPS.get(func.name().partition("::")[2]):
             signature = Signature(op)
             self.plans.append(signature.plan(signature.complete(args, kwargs), self.device, META))
-        elif torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE):
+        elif func in WRAPPERS or torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE):
             with self:
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+                return func._op_dk(EXPLICIT if func in WRAPPERS else COMPOSITE, *args, **kwargs)
         return func(*args, **kwargs)
 
 

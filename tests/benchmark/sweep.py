@@ -17,13 +17,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import xpu_extension
-from tests.benchmark import timing
-from tests.benchmark.candidates import SWEEPS
+from tests.benchmark import candidates, model_candidates, timing
 from tests.plans import H100, variants_of
 from xpu_extension._backend import choose_backend, describe_device
 from xpu_extension._launchers.choice import choose_launcher
 from xpu_extension._private.triton_api import compile_variant
 
+SWEEPS = [*candidates.SWEEPS, *model_candidates.SWEEPS]
 _variants = []
 
 
