@@ -24,6 +24,7 @@ class Input:
     offset: int = 0
     mean: float = 0.0
     std: float = 1.0
+    classes: int = 0  # makes the values indices below this
     put: tuple = ()  # (index, value) pairs that replace random values
     grad: bool = False
     on_cpu: bool = False
@@ -42,6 +43,8 @@ class Input:
         return tensor.requires_grad_(self.grad)
 
     def _random(self, count, device):
+        if self.classes:
+            return torch.randint(self.classes, (count,), device=device).to(self.dtype)
         if self.dtype == torch.bool:
             return torch.rand(count, device=device) < 0.5
         if self.dtype.is_floating_point or self.dtype.is_complex:
@@ -49,6 +52,11 @@ class Input:
             return (torch.randn(count, dtype=wide, device=device) * self.std + self.mean).to(self.dtype)
         # The whole range, so that overflow must wrap and nothing can pass through a float unnoticed.
         return torch.randint(-(2**62), 2**62, (count,), device=device).to(self.dtype)
+
+
+def listed(values, dtype=torch.float32, **options):
+    """An `Input` that holds `values`."""
+    return Input((len(values),), dtype, put=tuple(enumerate(values)), **options)
 
 
 def whole_storage(tensor):

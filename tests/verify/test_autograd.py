@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.launchers import unregister
 from tests.verify.accuracy import assert_accurate
-from tests.verify.cases import group_norm, instance_norm, rms_norm
+from tests.verify.cases import activations, group_norm, instance_norm, rms_norm, softmax
 from tests.verify.cases.layer_norm import BACKWARD, FORWARD
 from tests.verify.compare import Case, assert_identical, check, each
 from tests.verify.inputs import TRANSPOSED, Input, replicate, short_name
@@ -52,6 +52,14 @@ DIFFERENTIABLE = [
     Case("mul", ("mul.Tensor", "mul_.Tensor"), lambda a, b: (a * b).mul_(b), (leaf(3, 5), leaf(3, 5))),
     Case("div", ("div.Tensor", "div_.Tensor"), lambda a, b: (a / b).div_(b), (leaf(3, 5), DIVISOR)),
     Case("fill_", ("fill_.Tensor",), lambda a, b: a.clone()[1, 2].fill_(b), (leaf(3, 5), leaf())),
+    Case("copy_", ("copy_",), lambda a, b: a.t().contiguous()[1:].copy_(b), (leaf(3, 5), leaf(3))),
+    Case("cat", ("cat",), lambda a, b: torch.cat([a, b, a], 1), (leaf(3, 5), leaf(3, 2))),
+    Case("roll", ("roll",), lambda x: x.roll(2, 1), (leaf(3, 5),)),
+    *(Case(name, hits, call, (leaf(15),)) for name, (hits, call) in activations.ACTIVATIONS.items()),
+    Case("silu_", ("silu_", "silu_backward"), lambda x: F.silu(x.clone(), inplace=True), (leaf(15),)),
+    Case("powers", ("pow.Tensor_Scalar", "rsqrt", "neg"), lambda x: -(x**1.7).rsqrt(), (DIVISOR,)),
+    Case("where", ("where.self",), lambda a, b: torch.where(a > b, a, b), (leaf(15), leaf(15))),
+    *(Case(name, softmax.HITS[name], getattr(torch, name), (leaf(3, 5), 1)) for name in softmax.BOTH),
     Case("sum", ("sum.dim_IntList",), lambda x: x.sum(0), (leaf(3, 5, order=TRANSPOSED),)),
     Case("mean", ("mean.dim",), lambda x: x.mean(0), (leaf(3, 5, order=TRANSPOSED),)),
     Case("layer_norm", (FORWARD, BACKWARD), layer_norm, (leaf(3, 5), leaf(5), leaf(5))),
@@ -78,6 +86,7 @@ SAVING = [
     for name, hits, call, shape, parameters in [
         ("layer_norm", (FORWARD, BACKWARD), layer_norm, (67, 100), 2),
         ("rms_norm", rms_norm.HITS, rms, (67, 100), 1),
+        ("softmax", softmax.HITS["softmax"], lambda x: x.softmax(1), (19, 100), 0),
         ("group_norm", group_norm.HITS, group, PLANES, 2),
         ("instance_norm", instance_norm.HITS, instance, PLANES, 1),
     ]
@@ -136,7 +145,9 @@ def test_checkpointing_recomputes_inside_the_block(reentrant, device):
     assert report.hits[FORWARD] == 2
 
 
-@pytest.mark.parametrize("overload", ["add_.Tensor", "sub_.Tensor", "mul_.Tensor", "div_.Tensor", "fill_.Scalar"])
+@pytest.mark.parametrize(
+    "overload", ["add_.Tensor", "sub_.Tensor", "mul_.Tensor", "div_.Tensor", "fill_.Scalar", "copy_"]
+)
 def test_autograd_notices_an_in_place_op(overload, device):
     y = leaf(8, dtype=torch.float32).build(device).exp()
     with use_open_triton(device=device.type, strict=True) as report:

@@ -6,6 +6,7 @@ from tests.verify.cases import CASES
 from tests.verify.compare import assert_identical, check, each
 from tests.verify.inputs import replicate
 from xpu_extension import registered_ops, use_open_triton
+from xpu_extension.ops import OPS
 
 LARGE = [case for case in CASES if case.gpu]
 
@@ -30,7 +31,7 @@ def test_repeats_exactly_in_little_scratch_memory(case, device):
 
 
 def test_every_registered_op_has_a_case():
-    covered = {overload for case in CASES for overload in case.hits}
-    friendly_names = {overload.partition(".")[0] for overload in covered}
-    friendly_names |= {"fill", "zeros", "zeros_like", "layer_norm", "rms_norm", "group_norm", "instance_norm"}
-    assert set(registered_ops()) - friendly_names <= covered
+    covered = {overload for case in CASES for overload in case.hits} & set(OPS)
+    friendly_names = {name for overload in covered for name in OPS[overload].names}
+    assert covered == set(OPS)
+    assert set(registered_ops()) == covered | friendly_names

@@ -3,6 +3,7 @@
 import filelock
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.verify.accuracy import assert_accurate
 from tests.verify.cases import norm_multiply_dropout as fused
@@ -44,6 +45,12 @@ BYTES, HALVES = small_integers(torch.int8), small_integers(torch.bfloat16)
         Case("mul by a row", ("mul.Tensor",), lambda x: x * x[-1], BYTES),
         Case("fill_ flat", ("fill_.Scalar",), lambda x: x.clone().fill_(5), BYTES),
         Case("zero_ strided", ("zero_",), lambda x: x.clone()[:, ::2].zero_(), BYTES),
+        Case("transposing copy", ("copy_",), lambda x: x.t().contiguous(), BYTES),
+        Case("cast", ("copy_",), lambda x: x.bfloat16(), BYTES),
+        Case("cat of swapped halves", ("cat",), lambda x: torch.cat(x.chunk(2, 1)[::-1], 1), BYTES),
+        Case("cat with only the output huge", ("cat",), lambda x: torch.cat([x[: ROWS // 2], x[ROWS // 2 :]]), BYTES),
+        Case("roll of rows and columns", ("roll",), lambda x: x.roll((3, -16), (0, 1)), BYTES),
+        Case("roll flattened", ("roll",), lambda x: x.roll(WIDTH), BYTES),
         Case("mean rows", ("mean.dim",), lambda x: x.mean(1, dtype=torch.float32), HALVES),
         Case("sum rows", SUM, lambda x: x.sum(1, dtype=torch.float32), HALVES),
         Case("sum columns", SUM, lambda x: x.sum(0, dtype=torch.float32), HALVES),
@@ -123,6 +130,36 @@ def test_a_norm_is_right_in_the_first_and_last_rows(both_passes, forward, width,
         return ours, both_passes(*small), both_passes(*(arg.double() for arg in small))
 
     assert_accurate(*draw(), redraw=draw)
+
+
+@pytest.mark.parametrize(("op", "width"), [("softmax", WIDTH), ("log_softmax", 50_257)])
+def test_softmax_is_right_in_the_first_and_last_rows(op, width, block, device):
+    def both_passes(x, upstream):
+        y = getattr(x, op)(1)
+        return y, getattr(torch, f"_{op}_backward_data")(upstream, y, 1, x.dtype)
+
+    x, ends, upstream = huge_rows(width, device)
+    with block(strict=True) as report:
+        ours = [result[ends] for result in both_passes(x, upstream)]
+    assert report.hits == {f"_{op}": 1, f"_{op}_backward_data": 1}
+    x, upstream = x[ends], upstream[ends]
+    assert_accurate(ours, both_passes(x, upstream), both_passes(x.double(), upstream.double()))
+
+
+def test_cross_entropy_is_right_in_the_first_and_last_rows(block, device):
+    def both_passes(x, target, upstream):
+        losses = F.cross_entropy(x.requires_grad_(), target, reduction="none")
+        return losses, *torch.autograd.grad(losses, x, upstream)
+
+    rows, classes = 18_423, 131_072
+    x = torch.randn(rows, classes, dtype=torch.bfloat16, device=device)
+    target, upstream = torch.randint(classes, (rows,), device=device), torch.randn_like(x[:, 0])
+    ends = torch.arange(-128, 128, device=device) % rows
+    with block(include="cross_entropy", strict=True) as report:
+        ours = [result[ends] for result in both_passes(x, target, upstream)]
+    assert report.hits == {"cross_entropy": 1, "cross_entropy_backward": 1}
+    x, target, upstream = x.detach()[ends], target[ends], upstream[ends]
+    assert_accurate(ours, both_passes(x, target, upstream), both_passes(x.detach().double(), target, upstream.double()))
 
 
 def test_norm_multiply_dropout_is_right_in_the_first_and_last_rows(block, device):

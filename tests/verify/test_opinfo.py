@@ -29,10 +29,23 @@ OPS = {
     "nn.functional.rms_norm": ("_fused_rms_norm", (float32,)),
     "nn.functional.group_norm": ("native_group_norm", (bfloat16,)),
     "nn.functional.instance_norm": ("instance_norm", (bfloat16,)),
+    "clone": ("copy_", (float32,)),
+    "cat": ("cat", (float32,)),
+    "stack": ("cat", (float32,)),
+    "roll": ("roll", (float32,)),
+    "softmax": ("_softmax", (float32,)),
+    "log_softmax": ("_log_softmax", (bfloat16,)),
+    "_softmax_backward_data": ("_softmax_backward_data", (float32,)),
+    "nn.functional.gelu": ("gelu", (float32,)),
+    "nn.functional.silu": ("silu", (float32,)),
+    "neg": ("neg", (int8,)),
+    "rsqrt": ("rsqrt", (float32,)),
+    "where": ("where.self", (float32,)),
+    "nn.functional.cross_entropy": ("cross_entropy", (float32,)),
 }
-BIT_IDENTICAL = {"add", "sub", "mul", "fill", "zero_", "zeros_like"}
+BIT_IDENTICAL = {"add", "sub", "mul", "fill", "zero_", "zeros_like", "clone", "cat", "stack", "roll", "neg", "where"}
 # The samples of add cover the pointwise engine's layouts. The special values are in those of rank 0 and 1.
-VALUES_ONLY = {"sub", "mul", "div", "floor_divide", "fill"}
+VALUES_ONLY = {"sub", "mul", "div", "floor_divide", "fill", "nn.functional.silu", "neg", "rsqrt"}
 # Nearly every sample of these compiles a kernel, so a GPU takes one in three.
 THINNED = {"nn.functional.group_norm"}
 # The few larger samples take the interpreter seconds each, so they run on a GPU only.
@@ -80,9 +93,14 @@ def test_reference_inputs(name, dtype, device):
             continue
         if op.name in VALUES_ONLY and any(tensor.dim() > 1 for tensor in tensors):
             continue
+        if any(isinstance(arg, complex) for arg in (sample.input, *sample.args)):
+            continue  # a complex result
         print(index, sample.summary())
-        case = as_case(op, OPS[name][:1], itertools.chain([sample], redraws(op, str(device), dtype, index)))
-        if any(tensor.numel() == 0 for tensor in tensors):
+        hits = OPS[name][:1]
+        if hits == ("cross_entropy",) and sample.args[0].is_floating_point():
+            hits = ("_log_softmax",)  # probabilities for a target
+        case = as_case(op, hits, itertools.chain([sample], redraws(op, str(device), dtype, index)))
+        if (all if hits == ("cat",) else any)(tensor.numel() == 0 for tensor in tensors):
             check_declined(case, device, "empty tensor", strict=True)
         else:
             check(dataclasses.replace(case, exact=name in BIT_IDENTICAL and "alpha" not in sample.kwargs), device)
@@ -93,6 +111,8 @@ def test_reference_inputs(name, dtype, device):
 def test_error_inputs(device):
     ops = [op for op in map(opinfo, OPS) if op.error_inputs_func]
     errors = [(op, error.sample_input) for op in ops for error in op.error_inputs(str(device))]
+    # These are about `out` being one of the pieces, which it no longer is in a copy of the arguments.
+    errors = [(op, sample) for op, sample in errors if not (op.name == "cat" and "out" in sample.kwargs)]
     assert errors
     for op, sample in errors:
         print(op.name, sample.summary())

@@ -32,6 +32,13 @@ CALLS = {
     "rms norm": lambda x, weight: F.rms_norm(x, weight.shape, weight),
     "group norm": lambda x, weight: F.group_norm(x, 1, weight, weight),
     "fused gating": lambda x, weight: norm_multiply_dropout(x, x, weight, weight, dropout_ratio=0.1),
+    "softmax": lambda x, weight: x.softmax(1),
+    "softmax backward": lambda x, weight: torch._softmax_backward_data(x, x, 1, x.dtype),
+    "cross entropy": lambda x, weight: F.cross_entropy(x, meta(len(x), dtype=torch.int64)),
+    "transposing copy": lambda x, weight: x.t().clone(memory_format=torch.contiguous_format),
+    "cat of a row": lambda x, weight: torch.cat([x, weight[None]]),
+    "cat of columns": lambda x, weight: torch.cat([x, x], 1),
+    "roll of rows": lambda x, weight: x.roll(3, 0),
     "mean of rows": lambda x, weight: x.mean(1),
     "sum of rows": lambda x, weight: x.sum(1),
     "sum of columns": lambda x, weight: x.sum(0),
@@ -47,9 +54,24 @@ def test_the_number_of_rows_causes_few_compilations(name, width):
     assert 1 <= len(variants) <= 6
 
 
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        (lambda x: x.softmax(-1), lambda length: (1, 12, 1, length)),
+        (lambda x: torch.cat([x, meta(1, 12, 1, 64)], 2), lambda length: (1, 12, length, 64)),
+    ],
+    ids=["attention's softmax", "the cache of keys"],
+)
+def test_generating_tokens_causes_few_compilations(call, shape):
+    variants = {variant for length in range(1, 2001, 3) for variant in variants_of(call, (meta(*shape(length)),))}
+    assert 1 <= len(variants) <= 12
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(8, 2**22), (300, 8191), (2**22, 128), (2**18, 8192), (4096, 1_000_003)])
-@pytest.mark.parametrize("name", ["layer norm", "layer norm backward", "sum of rows", "sum of columns"])
+@pytest.mark.parametrize(
+    "name", ["layer norm", "layer norm backward", "sum of rows", "sum of columns", "softmax", "cross entropy"]
+)
 def test_scratch_is_small(name, shape, dtype):
     x = meta(*shape, dtype=dtype)
     (plan,) = plans_of(CALLS[name], (x, meta(shape[1], dtype=dtype)))

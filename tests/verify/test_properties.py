@@ -6,15 +6,22 @@ import random
 import pytest
 import torch
 
+from tests.verify.cases.activations import ACTIVATIONS, activation
 from tests.verify.cases.add import add, add_
 from tests.verify.cases.arithmetic import binary, divide
+from tests.verify.cases.cat import cat
+from tests.verify.cases.copy import copy
+from tests.verify.cases.cross_entropy import REDUCTIONS, entropy
 from tests.verify.cases.fill import fill
 from tests.verify.cases.group_norm import group
 from tests.verify.cases.instance_norm import instance
 from tests.verify.cases.layer_norm import norm
 from tests.verify.cases.mean import mean
 from tests.verify.cases.norm_multiply_dropout import fused
+from tests.verify.cases.pointwise import neg, power, where
 from tests.verify.cases.rms_norm import rms
+from tests.verify.cases.roll import roll
+from tests.verify.cases.softmax import BOTH, softmax
 from tests.verify.cases.sum import total
 from tests.verify.compare import check
 from tests.verify.inputs import CHANNELS_LAST, FLOATS, INTEGERS, Input
@@ -91,6 +98,51 @@ def random_fill(rng):
     return fill("", random_input(rng, random_shape(rng), rng.choice(FLOATS + INTEGERS)), rng.choice((0, 3, 2.7, True)))
 
 
+def random_activation(rng):
+    shape = random_shape(rng)
+    layouts = {name: random_layout(rng, len(shape)) for name in ("x", "upstream")}
+    return activation(rng.choice(list(ACTIVATIONS)), "", shape, rng.choice(FLOATS), **layouts)
+
+
+def random_unary(rng):
+    x = random_input(rng, random_shape(rng), rng.choice(FLOATS + INTEGERS[3:-1]))
+    return rng.choice([neg("", x), power("", x, rng.choice((0, 1, 2, 2.0, 5)))])
+
+
+def random_where(rng):
+    shape = random_shape(rng)
+    return where("", *(random_operand(rng, shape, dtype) for dtype in (torch.bool, *random_dtypes(rng))))
+
+
+def random_copy(rng):
+    shape = random_shape(rng)
+    source, target = rng.choices(FLOATS + INTEGERS, k=2)
+    # A float that does not fit an integer has no defined value.
+    if rng.random() < 0.4 or (source.is_floating_point and target == torch.uint8):
+        target = source
+    return copy("", random_input(rng, shape, target, expand=False), random_operand(rng, shape, source))
+
+
+def random_cat(rng):
+    shape = random_shape(rng, min_rank=1)
+    dim, dtypes = rng.randrange(len(shape)), random_dtypes(rng)[: rng.choice((1, 1, 2))]
+    sizes = [shape[dim], *rng.choices((0, 1, 2, 8, shape[dim]), k=rng.randint(0, 4))]
+    # Only pieces that agree on a memory format hand it to the result.
+    shared = random_layout(rng, len(shape)) if rng.random() < 0.5 else None
+    pieces = [
+        Input((*shape[:dim], size, *shape[dim + 1 :]), rng.choice(dtypes), **shared or random_layout(rng, len(shape)))
+        for size in rng.sample(sizes, len(sizes))
+    ]
+    return cat(f"along {dim}", dim - rng.choice((0, len(shape))), *pieces)
+
+
+def random_roll(rng):
+    shape = random_shape(rng, min_rank=1)
+    dims = rng.choices(range(-len(shape), len(shape)), k=rng.randint(0, 3))
+    shifts = rng.choices((0, 1, -1, 3, 8, -16, 1000), k=max(1, len(dims)))
+    return roll("", random_input(rng, shape, rng.choice(FLOATS + INTEGERS)), shifts, dims)
+
+
 def random_dims(rng, rank):
     return [dim - rng.choice((0, rank)) for dim in rng.sample(range(rank), rng.randint(0, rank))]
 
@@ -144,6 +196,31 @@ def random_norm_multiply_dropout(rng):
     return fused("", shape, rng.choice(FLOATS), weight=random_parameter(rng), bias=random_parameter(rng), **layouts)
 
 
+def random_classes(rng, dim):
+    """A shape of few enough rows for the interpreter. In the narrowest rows, luck would decide the error."""
+    shape = rng.choices(SIZES[:7], k=rng.randint(dim, 3))
+    shape.insert(dim, rng.choice((5, 8, 17, 64, 130)))
+    return tuple(shape) if math.prod(shape) <= MAX_ELEMENTS else random_classes(rng, dim)
+
+
+def random_softmax(rng):
+    dim = rng.randint(0, 3)
+    shape = random_classes(rng, dim)
+    layouts = random_layouts(rng, shape, "x", "upstream")
+    return softmax(rng.choice(BOTH), f"over {dim}", shape, rng.choice(FLOATS), dim=dim, **layouts)
+
+
+def random_cross_entropy(rng):
+    shape, reduction = random_classes(rng, 1), rng.choice(REDUCTIONS)
+    options = {"reduction": reduction, "label_smoothing": rng.choice((0.0, 0.2)), "ignore_index": rng.choice((-100, 1))}
+    layouts = {"x": random_layout(rng, len(shape)), "target": random_layout(rng, len(shape) - 1)}
+    if reduction == "none":
+        layouts["upstream"] = random_layout(rng, len(shape) - 1)
+    # PyTorch's smoothed total overflows fp16.
+    dtype = rng.choice([dtype for dtype in FLOATS if dtype != torch.float16])
+    return entropy(str(options), shape, dtype, weight=random_parameter(rng), **layouts, **options)
+
+
 def random_planes(rng, channels):
     """The shape of a batch, and options for a norm over its planes."""
     shape = (rng.randint(1, 3), channels, *rng.choices((2, 3, 4), k=rng.randint(0, 2)), rng.choice((8, 12, 17)))
@@ -166,6 +243,8 @@ def random_instance_norm(rng):
 # The first op on each engine gets the most seeds.
 SEEDS = {
     **dict.fromkeys([random_add, random_add_, random_sum, random_layer_norm], 12),
+    **dict.fromkeys([random_cat, random_roll, random_softmax, random_cross_entropy], 4),
+    **dict.fromkeys([random_activation, random_unary, random_where, random_copy], 3),
     **dict.fromkeys([random_arithmetic, random_division, random_fill, random_mean], 3),
     **dict.fromkeys([random_rms_norm, random_group_norm, random_instance_norm, random_norm_multiply_dropout], 3),
 }

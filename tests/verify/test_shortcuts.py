@@ -39,6 +39,11 @@ def checkpointed(*args):
     return checkpoint(norm, *args, use_reentrant=False)
 
 
+def checkpointed_reentrantly(x, weight, bias, upstream):
+    checkpoint(norm, x, weight, bias, use_reentrant=True).backward(upstream)
+    return x.grad, weight.grad, bias.grad
+
+
 def autocast(x, weight, bias):
     with torch.autocast(x.device.type, torch.bfloat16):
         return norm(x, weight, bias)
@@ -49,7 +54,7 @@ def autocast(x, weight, bias):
         Case("no_grad", (FORWARD,), torch.no_grad()(norm), ARGS[:3]),
         Case("inference_mode", (FORWARD,), torch.inference_mode()(norm), ARGS[:3]),
         Case("a step before backward", AFFINE_HITS, stepping_before_backward, ARGS),
-        Case("checkpoint", AFFINE_HITS, lambda *args: both_passes(*args, checkpointed), ARGS),
+        Case("reentrant checkpoint", AFFINE_HITS, checkpointed_reentrantly, ARGS),
         Case("in-place ReLU", AFFINE_HITS, lambda *args: both_passes(*args, lambda *a: norm(*a).relu_()), ARGS),
         Case("autocast", (FORWARD,), autocast, (Input(SMALL, torch.bfloat16), PARAMETER, PARAMETER)),
     ]
@@ -87,9 +92,9 @@ def under_a_mode(*args):
         return both_passes(*args)
 
 
-def on_another_thread(*args):
+def on_another_thread(*args, call=both_passes):
     with ThreadPoolExecutor() as pool:
-        return pool.submit(both_passes, *args).result()
+        return pool.submit(call, *args).result()
 
 
 def compiled(*args):
@@ -101,6 +106,7 @@ STEPPING_ASIDE = {
     "mode": under_a_mode,
     "thread": on_another_thread,
     "compile": compiled,
+    "checkpoint": lambda *args: both_passes(*args, checkpointed),
     "vmap": lambda x, weight, bias, _: torch.vmap(norm, (0, None, None))(x[:, None], weight, bias),
     "grad": lambda *args: torch.func.grad(lambda x: (norm(x, *args[1:3]) * args[3]).sum())(args[0]),
     "jvp": lambda *args: torch.func.jvp(lambda x: norm(x, *args[1:3]), args[:1], args[3:]),
@@ -114,6 +120,17 @@ def test_not_taken_under(name, block, device):
         ours = STEPPING_ASIDE[name](*args)
     assert not report.hits
     torch.testing.assert_close(ours, STEPPING_ASIDE[name](*args))
+
+
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+def test_a_checkpoint_across_the_edge_of_a_block(inside, block, device):
+    args = [arg.build(device) for arg in ARGS]
+    with block(inside == "forward", strict=True) as forward_report:
+        y = checkpointed(*args[:3])
+    with block(inside == "backward", strict=True) as backward_report:
+        gradients = torch.autograd.grad(y, args[:3], args[3])
+    assert forward_report.hits["instance_norm"] + backward_report.hits["instance_norm"] == 1
+    torch.testing.assert_close((y, gradients), both_passes(*args), rtol=1e-4, atol=1e-4)
 
 
 def test_an_exported_graph_is_unchanged(block, device):

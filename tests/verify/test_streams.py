@@ -18,8 +18,9 @@ def test_a_plan_warmed_on_one_stream_runs_on_another(block, device):
         with torch.cuda.stream(torch.cuda.Stream()):
             # A kernel on any other stream would run during this wait and read the old values.
             torch.cuda._sleep(10**9)
-            for arg, later in zip(args, later_args, strict=True):
-                arg.copy_(later)
+            with block(False):
+                for arg, later in zip(args, later_args, strict=True):
+                    arg.copy_(later)
             results = workload.run(*args)
     torch.cuda.synchronize()
     assert report.hits == dict.fromkeys(workload.HITS, 2)

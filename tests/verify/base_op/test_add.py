@@ -6,7 +6,7 @@ from torch import bfloat16, complex64, float16, float32, float64, int8, int32, i
 
 from tests.verify.cases.add import add, add_, add_within, vector
 from tests.verify.compare import (
-    Case,
+    assert_identical,
     check,
     check_declined,
     check_rejected,
@@ -72,7 +72,6 @@ def test_empty_tensors_fall_back_even_when_strict(case, device):
         add("real + complex number", vector(), 1j),
         add("complex + number", vector(complex64), 2),
         add_("complex += real", vector(complex64), vector()),
-        Case("conjugate", ("add.Tensor",), lambda x: x + x.conj(), (vector(complex64),)),
     ]
 )
 def test_complex_falls_back(case, device):
@@ -82,6 +81,18 @@ def test_complex_falls_back(case, device):
 @each([add("bf16 + number", Input((0,), bfloat16), 1.5), add("0-d + number", Input((), complex64), 1.5)])
 def test_a_number_keeps_its_weak_type_in_a_fallback(case, device):
     check_declined(case, device, "empty tensor" if case.args[0].shape else "complex dtype")
+
+
+def test_pytorch_resolves_a_lazy_view_with_a_copy_first(block, device):
+    a, b, z = (vector(dtype).build(device) for dtype in (float32, float32, complex64))
+    with block() as report:
+        ours = a + b._neg_view(), z + z.conj()
+    assert report.hits == {"add.Tensor": 1}
+    assert report.fallbacks == {
+        ("copy_", "lazily negated, conjugated or zero tensor"): 2,
+        ("add.Tensor", "complex dtype"): 1,
+    }
+    assert_identical(ours, (a - b, z + z.conj()))
 
 
 def test_sparse_tensors_get_natives_result(device):

@@ -161,7 +161,6 @@ LAYOUTS = [
     add_within("right columns to left", Input((37, 64)), lambda x: (x[:, :32], x[:, 32:])),
     Case("add itself", ("add.Tensor",), lambda x: x + x, (vector(),), exact=True),
     Case("add windows", ("add.Tensor",), lambda x: x.unfold(0, 9, 2) + x[:9], (vector(),), exact=True),
-    Case("add negative bit", ("add.Tensor",), lambda a, b: a + b._neg_view(), (vector(), vector()), exact=True),
     Case(
         "add gradients of a broadcast",
         ("add.Tensor", "sum.dim_IntList"),
