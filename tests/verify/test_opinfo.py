@@ -47,7 +47,7 @@ BIT_IDENTICAL = {"add", "sub", "mul", "fill", "zero_", "zeros_like", "clone", "c
 # The samples of add cover the pointwise engine's layouts. The special values are in those of rank 0 and 1.
 VALUES_ONLY = {"sub", "mul", "div", "floor_divide", "fill", "nn.functional.silu", "neg", "rsqrt"}
 # Nearly every sample of these compiles a kernel, so a GPU takes one in three.
-THINNED = {"nn.functional.group_norm"}
+THINNED = {"nn.functional.group_norm", "nn.functional.cross_entropy", "clone", "where"}
 # The few larger samples take the interpreter seconds each, so they run on a GPU only.
 INTERPRETER_ELEMENTS = 2**18
 

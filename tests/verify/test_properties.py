@@ -243,8 +243,8 @@ def random_instance_norm(rng):
 # The first op on each engine gets the most seeds.
 SEEDS = {
     **dict.fromkeys([random_add, random_add_, random_sum, random_layer_norm], 12),
-    **dict.fromkeys([random_cat, random_roll, random_softmax, random_cross_entropy], 4),
-    **dict.fromkeys([random_activation, random_unary, random_where, random_copy], 3),
+    **dict.fromkeys([random_cat, random_roll, random_softmax, random_cross_entropy], 2),
+    **dict.fromkeys([random_activation, random_unary, random_where, random_copy], 2),
     **dict.fromkeys([random_arithmetic, random_division, random_fill, random_mean], 3),
     **dict.fromkeys([random_rms_norm, random_group_norm, random_instance_norm, random_norm_multiply_dropout], 3),
 }

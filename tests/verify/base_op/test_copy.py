@@ -1,5 +1,8 @@
 """What the case table cannot say about copy_, cat and roll: bits, errors, declines, and calls that share a plan."""
 
+import io
+from copy import deepcopy
+
 import pytest
 import torch
 from torch import bfloat16, complex64, float16, float32, float64, int16, int32, int64
@@ -134,7 +137,18 @@ def test_sparse_tensors_get_natives_result(block, device):
     with block():
         sparse = dense.to_sparse()
         results = sparse.clone().to_dense(), sparse.double().to_dense(), torch.cat([sparse, sparse]).to_dense()[5:]
-    assert all(torch.equal(result, dense) for result in results)
+    assert all(torch.equal(result.float(), dense) for result in results)
+
+
+def test_a_module_is_copied_saved_and_loaded_even_when_strict(block, device):
+    module, file = torch.nn.BatchNorm1d(1031, device=device), io.BytesIO()
+    torch.nn.init.normal_(module.weight)
+    with block(strict=True) as report:
+        torch.save(deepcopy(module).state_dict(), file)
+        loaded = torch.nn.BatchNorm1d(1031, device=device)
+        loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert report.hits["copy_"]
+    torch.testing.assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -27,6 +27,7 @@ from tests.verify.compare import Case, assert_identical, check, each, error_of
 from tests.verify.fresh_process import run_in_fresh_process
 from tests.verify.inputs import DENSE, Input, replicate
 from tests.verify.test_shortcuts import Watching, on_another_thread
+from xpu_extension._shortcuts.cross_entropy import CrossEntropy
 
 ROWS, CLASSES = SMALL
 X, TARGET = Input(SMALL, grad=True), Input((ROWS,), int64, classes=CLASSES, **ignoring())
@@ -35,6 +36,7 @@ ARGS = X, TARGET, WEIGHT
 LOG_SOFTMAX = softmax.HITS["log_softmax"][0]
 
 loss_of = functools.partial(F.cross_entropy, label_smoothing=0.1)
+OPTIONS = 1, -100, 0.1, float32  # the same, as the op takes them
 
 
 def both_passes(x, target, weight=None, forward=loss_of):
@@ -161,6 +163,44 @@ def test_backward_after_the_block(shape, dtype, options, reduction, block, devic
 
     smoothing = options.get("label_smoothing", 0.0)
     assert_accurate(*draw(), redraw=draw)
+
+
+def test_a_forward_pass_that_finds_no_kernel(block, device):
+    def draw():
+        args = [arg.build(device) for arg in ARGS]
+        loss, _ = CrossEntropy.apply(*args, OPTIONS)
+        with block(include=HITS, strict=True) as report:
+            gradient = torch.autograd.grad(loss, args[0])
+        assert dict(report.hits) == {BACKWARD: 1}
+        return (loss, gradient), both_passes(*args), both_passes(*replicate(args, widen=True))
+
+    assert_accurate(*draw(), redraw=draw)
+
+
+def test_the_ops_pass_opcheck(block, device):
+    x, target, weight = (arg.build(device).detach() for arg in ARGS)
+    forward, backward = (getattr(torch.ops.xpu_extension, name).default for name in HITS)
+    loss, log_p, total_weight = forward(x, target, weight, *OPTIONS, True)
+    with block(include=HITS, strict=True) as report:
+        for op, args in (
+            (forward, (x, target, weight, *OPTIONS, True)),
+            (forward, (x, target, weight, *OPTIONS, False)),
+            (backward, (loss, log_p, target, weight, total_weight, *OPTIONS[:3])),
+        ):
+            assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+    assert set(report.hits) == set(HITS)
+
+
+def test_shifted_labels_may_be_overwritten_before_backward(device):
+    """PyTorch saves a contiguous copy of a strided target of two dimensions."""
+
+    def step(x, labels):
+        labels = labels.clone()
+        loss = F.cross_entropy(x, labels[:, 1:])
+        labels.zero_()
+        return torch.autograd.grad(loss, x)
+
+    check(Case("shifted", HITS, step, (Input((3, 21, 35), grad=True), Input((3, 36), int64, classes=21))), device)
 
 
 @pytest.mark.parametrize("changed", [1, 2], ids=["target", "weight"])

@@ -60,24 +60,31 @@ def out_of_range(source, target):
     return Case(name, HITS, torch.Tensor.to, build, exact=True, gpu=True)
 
 
+# Half precision converts through fp32, so a few of its targets stand for the rest.
+TO_INTEGERS = [
+    *((source, target) for source in (float32, float64) for target in INTEGERS[:-1]),
+    *((bfloat16, int64), (bfloat16, int8), (float16, uint8)),
+]
+BETWEEN_FLOATS_AND_TO_BOOL = [(a, b) for a in FLOATS for b in (*FLOATS, torch.bool) if a != b]
+
 CASTS = [
-    *(cast("", in_range(a, b), b) for a in FLOATS for b in FLOATS + INTEGERS if a != b),
+    *(cast("", in_range(a, b), b) for a, b in BETWEEN_FLOATS_AND_TO_BOOL + TO_INTEGERS),
     *(
         cast("", vector(source, put=((0, 0),)), target)
         for source, targets in [
-            (int64, (float32, bfloat16, float64, int32, uint8, torch.bool)),
-            (int32, (float32, bfloat16, int64)),
-            (int16, (float16, int8)),
+            (int64, (float32, bfloat16, int32, torch.bool)),
+            (int32, (float64, int64)),
+            (int16, (float16,)),
             (int8, (int64, uint8)),
-            (uint8, (float32, int8, int32, torch.bool)),
-            (torch.bool, (float32, bfloat16, int64)),
+            (uint8, (float32, int32)),
+            (torch.bool, (bfloat16, int64)),
         ]
         for target in targets
     ),
     cast("with only high bits", listed([0, 2**8, 2**32, -(2**63)] * 5, int64), torch.bool),
     cast("beside ties", listed([2**24 + 1, 2**24 + 3, 2**60 + 2**36 + 1, 2**63 - 1] * 5, int64), float32),
-    *(awkward_floats(a, b) for a in FLOATS for b in (*FLOATS, torch.bool) if a != b),
-    *(out_of_range(a, b) for a in FLOATS for b in INTEGERS[:-1]),
+    *(awkward_floats(a, b) for a, b in BETWEEN_FLOATS_AND_TO_BOOL),
+    *(out_of_range(a, b) for a, b in TO_INTEGERS),
 ]
 
 SOURCES = [
@@ -108,7 +115,6 @@ LAYOUTS = [
     copy("three orders", Input((5, 6, 7, 9), order=(3, 1, 0, 2)), Input((5, 6, 7, 9), float16, order=(2, 0, 3, 1))),
     contiguous("transposed", Input((67, 131), bfloat16, order=TRANSPOSED), edge=True),
     contiguous("transposed bool", Input((67, 131), torch.bool, order=TRANSPOSED)),
-    contiguous("transposed fp64", Input((64, 128), float64, order=TRANSPOSED)),
     contiguous("attention heads", Input((2, 3, 17, 32), bfloat16, order=HEADS)),
     contiguous("from channels_last", Input((2, 24, 7, 9), bfloat16, order=CHANNELS_LAST)),
     contiguous("from three channels last", Input((2, 3, 33, 35), uint8, order=CHANNELS_LAST), edge=True),

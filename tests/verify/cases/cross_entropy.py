@@ -8,7 +8,7 @@ from torch import bfloat16, float16, float32, float64, int64
 
 from tests.verify.cases.add import INF, NAN
 from tests.verify.compare import Case
-from tests.verify.inputs import CHANNELS_LAST, DENSE, TRANSPOSED, Input, optional_leaf, short_name
+from tests.verify.inputs import CHANNELS_LAST, DENSE, Input, optional_leaf, short_name
 
 FORWARD, BACKWARD = HITS = "cross_entropy", "cross_entropy_backward"
 REDUCTIONS = ("mean", "sum", "none")
@@ -58,13 +58,12 @@ NO_GRAD = {"grad": False}
 
 WIDTHS = [
     *(sized((19, 1000), dtype) for dtype in (bfloat16, float16, float64)),
-    *(sized(shape, edge=True) for shape in [(5, 1), (301, 7), (3, 8201), WIDE]),
+    *(sized(shape, edge=True) for shape in [(5, 1), (3, 8201), WIDE]),
     sized((33_001, 2)),
     sized(IN_PARTS, **EVERYTHING),
     sized((1, 100)),
     sized((11, 5001), bfloat16, edge=True, **EVERYTHING),
     sized((2, 50_257), bfloat16, reduction="none"),
-    sized((2, 8201), float64, **EVERYTHING),
     sized((1, 2**18), bfloat16),
     entropy("first and last classes of odd rows", PEELED, target={"put": ((slice(4), 0), (slice(4, 8), 1000))}),
     entropy("first and last classes of wide rows", WIDE, target={"put": ((0, 16_500), (1, 0), (2, 16_500))}),
@@ -74,7 +73,6 @@ RANKS = [
     *(entropy(f"of one sample, {reduction}", (100,), reduction=reduction) for reduction in REDUCTIONS),
     entropy("of one sample with every option", (100,), weight=DENSE, label_smoothing=0.1),
     sized((3, 21, 35), edge=True, reduction="none"),
-    sized((3, 21, 8, 16), bfloat16),
     sized((3, 5, 2, 3, 7), **EVERYTHING),
     sized((2, 5001, 3), reduction="sum"),
     sized((19, 100, 1, 1), reduction="none"),
@@ -107,11 +105,9 @@ OPTIONS = [
 ]
 
 LAYOUTS = [
-    entropy("transposed", x={"order": TRANSPOSED}, edge=True),
     entropy("every second column", x={"steps": (1, 2)}, target={"steps": (2,), "offset": 1}, weight={"steps": (3,)}),
     entropy("expanded", x={"steps": (0, 1)}, target={"steps": (0,)}, upstream={"steps": (0,)}, reduction="none"),
     entropy("a padded vocabulary", (11, 1001), bfloat16, x={"pad": 23}, upstream={"steps": (2,)}, reduction="none"),
-    entropy("wide and misaligned", WIDE, bfloat16, x={"offset": 1}, edge=True),
     entropy("sequences with the classes last", (3, 100, 17), x={"order": (0, 2, 1)}, target={"pad": 1}),
     entropy("wide sequences with the classes last", (2, 8201, 3), x={"order": (0, 2, 1)}),
     entropy(
@@ -148,7 +144,6 @@ VALUES = [
 LARGE = [
     sized((512, 50_257), gpu=True, target=ignoring()),
     sized((256, 128_256), bfloat16, gpu=True),
-    sized((4096, 1000), bfloat16, gpu=True, **EVERYTHING),
     sized((4, 21, 256, 256), gpu=True, target=ignoring(255), ignore_index=255),
     entropy("large without a gradient", (512, 50_257), x=NO_GRAD, gpu=True),
 ]

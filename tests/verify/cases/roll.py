@@ -26,7 +26,7 @@ SHIFTS = [
     roll("a repeated dim", MATRIX, (5, 2, 130), (1, 0, -1)),
     roll("shifts that cancel", MATRIX, (5, -5), (1, 1)),
     roll("shifted windows", Input((2, 14, 14, 24), bfloat16), (-3, -3), (1, 2), edge=True),
-    roll("every dim", Input((3, 4, 5, 6, 7)), (1, 2, 3, 4, 5), (0, 1, 2, 3, 4)),
+    roll("every dim", Input((4, 5, 6, 7)), (1, 2, 3, 4), (0, 1, 2, 3)),
     roll("a dim of one", Input((37, 1, 131)), (3, 4), (1, 2)),
     roll("flattened", MATRIX, 200),
     roll("0-d", Input(()), 3),

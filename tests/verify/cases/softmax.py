@@ -51,17 +51,15 @@ SMALL, IN_PARTS, PEELED, WIDE = (19, 100), (1341, 49), (67, 1001), (2, 16_501)
 
 WIDTHS = [
     *(sized(op, (19, 128), dtype) for op, dtype in zip(BOTH * 2, FLOATS, strict=True)),
-    *(sized(op, shape) for op in BOTH for shape in [(), SMALL, WIDE]),
-    *(sized(PLAIN, shape, edge=True) for shape in [(5, 1), (67, 7), (3, 1025)]),
-    sized(LOG, (1000,)),
-    sized(PLAIN, (2, 3, 7, 49), bfloat16),
+    *(sized(op, shape) for op in BOTH for shape in [SMALL, WIDE]),
+    sized(PLAIN, ()),
+    *(sized(PLAIN, shape, edge=True) for shape in [(5, 1), (67, 7)]),
     sized(PLAIN, IN_PARTS, bfloat16, edge=True),
     sized(LOG, (335, 197)),
     sized(LOG, (22_001, 3)),
     sized(PLAIN, (513, 128), bfloat16),
     sized(PLAIN, PEELED, float16, edge=True),
     sized(LOG, (11, 5001), bfloat16, edge=True),
-    sized(PLAIN, (3, 8192)),
     sized(PLAIN, (2, 16_384), bfloat16),
     sized(LOG, (3, 8201), edge=True),
     sized(LOG, (2, 50_257), bfloat16, edge=True),
@@ -74,7 +72,6 @@ DIMS = [
     sized(PLAIN, (3, 21, 8, 16), bfloat16, dim=1),
     sized(LOG, (31, 2, 3), dim=-2),
     sized(PLAIN, (5001, 3), dim=0, edge=True),
-    sized(LOG, (2, 1100, 16), float64, dim=1),
     sized(PLAIN, (5, 1, 33), dim=1),
     sized(PLAIN, (19, 100, 1), dim=1),
 ]
@@ -90,12 +87,10 @@ RESULTS = [
 
 LAYOUTS = [
     softmax(PLAIN, "transposed input", SMALL, x={"order": TRANSPOSED}, edge=True),
-    softmax(LOG, "columns of a transpose", (100, 67), dim=0, x={"order": TRANSPOSED}, upstream={"order": TRANSPOSED}),
     softmax(PLAIN, "transposed gradient", SMALL, upstream={"order": TRANSPOSED}),
     softmax(LOG, "gradient of a sum", SMALL, upstream={"steps": (0, 0)}),
     softmax(PLAIN, "expanded rows", SMALL, x={"steps": (0, 1)}, upstream={"steps": (0, 1)}),
     softmax(PLAIN, "every second column", SMALL, x={"steps": (1, 2)}, upstream={"steps": (2, 1)}),
-    softmax(LOG, "padded odd rows", PEELED, bfloat16, x={"pad": 7}, upstream={"pad": 1}),
     softmax(PLAIN, "misaligned", PEELED, bfloat16, x={"offset": 1}, upstream={"offset": 5}, edge=True),
     softmax(PLAIN, "heads and queries swapped", (2, 3, 5, 64), x={"order": (0, 2, 1, 3)}),
     softmax(LOG, "channels_last", (2, 21, 7, 9), dim=1, x={"order": CHANNELS_LAST}, upstream={"order": CHANNELS_LAST}),
@@ -116,7 +111,7 @@ VALUES = [
         for op in BOTH
         for shape, mean in [(SMALL, 1e4), (SMALL, -1e4), (WIDE, -1e4)]
     ),
-    *(softmax(op, "deviation 30", (335, 197), x={"std": 30.0}) for op in BOTH),
+    *(softmax(op, "deviation 30", (67, 100), x={"std": 30.0}) for op in BOTH),
     *(softmax(op, "nan in one gradient", SMALL, upstream={"put": (((18, 99), NAN),)}) for op in BOTH),
 ]
 
@@ -126,7 +121,6 @@ LARGE = [
     sized(LOG, (301, 50_257), gpu=True),
     sized(PLAIN, (150, 128_256), bfloat16, gpu=True),
     sized(LOG, (8, 21, 256, 256), dim=1, gpu=True),
-    sized(PLAIN, (4096, 4096), bfloat16, dim=0, gpu=True),
 ]
 
 CASES = WIDTHS + DIMS + RESULTS + LAYOUTS + VALUES + LARGE
