@@ -7,10 +7,11 @@ u = sqrt(2 / pi) (x + 0.044715 x^3): that is cheaper than 1 + tanh(u), and cance
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 
-from .dtypes import compute_type, held_as, result_type
+from .dtypes import HALVES, compute_type, held_as, result_type
 from .elementary import exp
 from .language import jit, tl
 from .plan import Plan, Scalar, Tensor, require
@@ -29,13 +30,35 @@ def _normal_cdf(x: tl.tensor) -> tl.tensor:
 
 
 @jit
+def _rough_cdf(x: tl.tensor) -> tl.tensor:
+    """For half precision, where erf would outlast the memory traffic.
+
+    A minimax fit to log2 of the tail. Its relative error is 3e-6 up to |x| = 3, and 6e-5 up to 5.
+    """
+    t = tl.abs(x)
+    fit = -0.0536838759 + t * (0.0083357312 + t * (-0.00087592441 + t * (5.31387415e-05 + t * -1.32885849e-06)))
+    tail = tl.exp2(-1 + t * (-1.15118609 + t * (-0.458676806 + t * fit)))
+    return tl.where(x > 0, 1 - tail, tail)
+
+
+@jit
 def _gelu(x: tl.tensor) -> tl.tensor:
     return x * _normal_cdf(x)
 
 
 @jit
+def _half_gelu(x: tl.tensor) -> tl.tensor:
+    return x * _rough_cdf(x)
+
+
+@jit
 def _gelu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     return grad * (_normal_cdf(x) + x * (exp(-0.5 * x * x) * 0.3989422804014327))
+
+
+@jit
+def _half_gelu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return grad * (_rough_cdf(x) + x * (tl.exp2(-0.7213475204444817 * x * x) * 0.3989422804014327))
 
 
 @jit
@@ -77,17 +100,24 @@ def _floating(plan: Plan, *operands: Tensor | Scalar) -> torch.dtype:
     return common
 
 
+def _gelu_functions(approximate: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Forward and backward."""
+    require(approximate in ("none", "tanh"))
+    if approximate == "tanh":
+        return _tanh_gelu, _tanh_gelu_backward
+    return (_half_gelu, _half_gelu_backward) if dtype in HALVES else (_gelu, _gelu_backward)
+
+
 @register("gelu", "gelu")
 def gelu(plan: Plan, x: Tensor, approximate: str) -> Tensor:
-    require(approximate in ("none", "tanh"))
-    return elementwise(plan, _tanh_gelu if approximate == "tanh" else _gelu, (x,), _floating(plan, x))
+    common = _floating(plan, x)
+    return elementwise(plan, _gelu_functions(approximate, common)[0], (x,), common)
 
 
 @register("gelu_backward", "gelu", backward=True)
 def gelu_backward(plan: Plan, grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    require(approximate in ("none", "tanh"))
-    function = _tanh_gelu_backward if approximate == "tanh" else _gelu_backward
-    return elementwise(plan, function, (grad, x), _floating(plan, grad, x))
+    common = _floating(plan, grad, x)
+    return elementwise(plan, _gelu_functions(approximate, common)[1], (grad, x), common)
 
 
 @register("silu", "silu")

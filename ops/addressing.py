@@ -108,8 +108,14 @@ def _walks(vector: int, *axes: Dims) -> Walks:
     return _described(vector, *[dims and (*dims[:-1], (0, dims[-1][1])) for dims in axes])
 
 
-def operand(tensor: Tensor, *axes: Dims) -> Operand:
-    return Operand(tensor, *_walks(tensor.vector, *axes))
+def operand(tensor: Tensor, *axes: Dims, vector: int = 0) -> Operand:
+    """A shorter `vector` than the tensor's own lets the compiler know of strides that hold only those."""
+    return Operand(tensor, *_walks(vector or tensor.vector, *axes))
+
+
+def vector_within(length: int, vector: int) -> int:
+    """Half a `vector` where a run of this length, such as a 14x14 plane, holds only those. Shorter ones gain little."""
+    return vector // 2 if vector >= 8 and length % vector == vector // 2 else vector
 
 
 def as_matrix(tensor: Tensor, axis: int) -> Operand:

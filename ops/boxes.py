@@ -13,8 +13,8 @@ from .addressing import cdiv, index_type, offsets
 from .copy import as_moved, copy_elements
 from .dtypes import convert
 from .language import jit, tl
-from .plan import Operand, Plan, Tensor, integer
-from .pointwise import Tile, linear_tile, walk_together
+from .plan import VECTOR_BYTES, Operand, Plan, Tensor, integer
+from .pointwise import Tile, walk_together
 
 MAX_BOXES = 8
 """In one launch. Each adds to the kernel's code and arguments."""
@@ -37,7 +37,8 @@ def boxed_copy(boxes: tl.tuple, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> Non
 
 
 def box_tile(itemsize: int) -> Tile:
-    return linear_tile(itemsize)
+    """One vector for each thread. Longer stretches measured slower."""
+    return Tile(1, 128 * VECTOR_BYTES // itemsize, 128)
 
 
 def copy_boxes(plan: Plan, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

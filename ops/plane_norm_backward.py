@@ -14,7 +14,7 @@ from .addressing import as_vector, cdiv, index_type, offsets
 from .dtypes import compute_type, convert
 from .language import jit, tl
 from .plan import Plan, Tensor, integer, real
-from .planes import Planes, channel_weights, group_tile, pivot_of, tile_indices
+from .planes import Planes, channel_weights, group_tile, part_masks, pivot_of, plane_sum, tile_indices
 from .rows import load_vector
 from .shares import allocate_shares, sharing_programs, sum_shares
 from .wide_plane_backward import wide_plane_gradients
@@ -38,6 +38,7 @@ def plane_norm_backward(
     GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PARTS: tl.tuple,
     FIXED: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
@@ -45,33 +46,39 @@ def plane_norm_backward(
     COMPUTE: tl.constexpr = per_element.dtype
     blocks = tl.cdiv(groups, GROUPS)
     program = tl.program_id(0).to(INDEX) // blocks
-    group, channel, column = tile_indices(tl.program_id(0).to(INDEX) % blocks * GROUPS, GROUPS, CHANNELS, COLUMNS)
+    first = tl.program_id(0).to(INDEX) % blocks * GROUPS
+    group, channel, columns = tile_indices(first, GROUPS, CHANNELS, COLUMNS, PARTS)
     live = group < groups
     present = live & (channel < channels)
-    mask = present & (column < size)
+    masks = part_masks(present, columns, size, PARTS)
     weights = channel_weights(weight, group, channel, present, COMPUTE)
     d_weight = tl.zeros((GROUPS, CHANNELS, 1), COMPUTE)
     d_bias = tl.zeros((GROUPS, CHANNELS, 1), COMPUTE)
 
     for sample in range(program, samples, tl.num_programs(0).to(INDEX) // blocks):
         row = sample * groups + group
-        g = tl.load(grad[0] + offsets(grad, (row, channel, column)), mask, 0).to(COMPUTE)
-        values = tl.load(x[0] + offsets(x, (row, channel, column)), mask, 0).to(COMPUTE)
+        g = [tl.load(grad[0] + offsets(grad, (row, channel, columns[i])), masks[i], 0).to(COMPUTE) for i in PARTS]
+        values = [tl.load(x[0] + offsets(x, (row, channel, columns[i])), masks[i], 0).to(COMPUTE) for i in PARTS]
         mean, rstd = load_vector(means, row, live, COMPUTE), load_vector(rstds, row, live, COMPUTE)
-        n, level = (values - mean) * rstd, tl.sum(g, 2, keep_dims=True)
-        if COLUMNS > 256 and x[0].dtype.element_ty == COMPUTE:
+        n, level = [(value - mean) * rstd for value in values], plane_sum(g)
+        # Only a long sum in full precision shows the rounding that the pivot avoids.
+        if COLUMNS * len(PARTS) > 256 and x[0].dtype.element_ty == COMPUTE:
             pivot = pivot_of(mean, rstd)
-            slope = (tl.sum(g * (values - pivot), 2, keep_dims=True) - (mean - pivot) * level) * rstd
+            slope = (plane_sum([g[i] * (values[i] - pivot) for i in PARTS]) - (mean - pivot) * level) * rstd
         else:
-            slope = tl.sum(g * n, 2, keep_dims=True)
+            slope = plane_sum([g[i] * n[i] for i in PARTS])
         d_weight += slope
         d_bias += level
         if d_x is not None:
-            h = g * weights
             if not FIXED:
-                h -= tl.sum(level * weights, 1, keep_dims=True) * per_element
-                h -= n * (tl.sum(slope * weights, 1, keep_dims=True) * per_element)
-            tl.store(d_x[0] + offsets(d_x, (row, channel, column)), convert(h * rstd, d_x[0].dtype.element_ty), mask)
+                level = tl.sum(level * weights, 1, keep_dims=True) * per_element
+                slope = tl.sum(slope * weights, 1, keep_dims=True) * per_element
+            for i in tl.static_range(len(PARTS)):
+                h = g[i] * weights
+                if not FIXED:
+                    h = h - level - n[i] * slope
+                pointers = d_x[0] + offsets(d_x, (row, channel, columns[i]))
+                tl.store(pointers, convert(h * rstd, d_x[0].dtype.element_ty), masks[i])
 
     share = (program * groups + group) * channels + channel
     if weight_shares is not None:
@@ -113,7 +120,7 @@ def plane_norm_gradients(
         *(*inputs, d_weight and shares[0], d_bias and shares[-1]),
         *(integer(planes.samples), integer(planes.groups), *planes.extent(x.vector)),
         real(1 / count, compute_type(x.dtype)),
-        *(tile.groups, tile.channels, tile.columns, fixed_statistics, index),
+        *(*tile.constants(), fixed_statistics, index),
         threads=tile.threads,
         fuse_multiply_add=count > 1,  # as in the row norms
     )

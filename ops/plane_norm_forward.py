@@ -9,7 +9,7 @@ from .dtypes import compute_type, convert
 from .language import jit, tl
 from .moments import record, standardise
 from .plan import Plan, Scalar, Tensor, integer, real
-from .planes import Planes, group_tile, tile_indices
+from .planes import Planes, channel_weights, group_tile, part_masks, tile_indices
 from .rows import NO_GATE
 from .wide_norm_forward import normalise_wide_rows
 
@@ -29,22 +29,25 @@ def plane_norm(
     GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PARTS: tl.tuple,
     INDEX: tl.constexpr,
 ) -> None:
     COMPUTE: tl.constexpr = eps.dtype
-    group, channel, column = tile_indices(tl.program_id(0).to(INDEX) * GROUPS, GROUPS, CHANNELS, COLUMNS)
+    group, channel, columns = tile_indices(tl.program_id(0).to(INDEX) * GROUPS, GROUPS, CHANNELS, COLUMNS, PARTS)
     present = (group < groups) & (channel < channels)
-    mask = present & (column < size)
-    values = tl.load(x[0] + offsets(x, (group, channel, column)), mask, 0).to(COMPUTE)
-    standard, mean, variance, rstd = standardise(
-        (values,), (mask,), channels * size, per_element, eps, (0,), True, x[0].dtype.element_ty == COMPUTE
+    masks = part_masks(present, columns, size, PARTS)
+    values = [tl.load(x[0] + offsets(x, (group, channel, columns[i])), masks[i], 0).to(COMPUTE) for i in PARTS]
+    values, mean, variance, rstd = standardise(
+        values, masks, channels * size, per_element, eps, PARTS, True, x[0].dtype.element_ty == COMPUTE
     )
-    values = standard[0]
-    if weight is not None:
-        values *= tl.load(weight[0] + offsets(weight, (group, channel)), present, 0).to(COMPUTE)
+    weights = channel_weights(weight, group, channel, present, COMPUTE)
     if bias is not None:
-        values += tl.load(bias[0] + offsets(bias, (group, channel)), present, 0).to(COMPUTE)
-    tl.store(y[0] + offsets(y, (group, channel, column)), convert(values, y[0].dtype.element_ty), mask)
+        biases = channel_weights(bias, group, channel, present, COMPUTE)
+    for i in tl.static_range(len(PARTS)):
+        value = values[i] * weights
+        if bias is not None:
+            value += biases
+        tl.store(y[0] + offsets(y, (group, channel, columns[i])), convert(value, y[0].dtype.element_ty), masks[i])
     record(statistics, group, group < groups, mean, variance, rstd)
 
 
@@ -73,6 +76,6 @@ def normalise_planes(
         cdiv(groups, tile.groups),
         *(planes.operand(x), planes.operand(y), planes.parameter(weight), planes.parameter(bias)),
         *(statistics, eps.passed_as(compute), integer(groups), *planes.extent(x.vector), real(1 / width, compute)),
-        *(tile.groups, tile.channels, tile.columns, index),
+        *(*tile.constants(), index),
         threads=tile.threads,
     )

@@ -5,16 +5,33 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from .addressing import dims_of, merge, offsets, operand, power_of_two
+from .addressing import cdiv, dims_of, merge, offsets, operand, power_of_two, vector_within
 from .language import jit, tl
 from .plan import VECTOR_BYTES, Operand, Tensor, integer, remembered
 
 
 @jit
-def tile_indices(first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def tile_indices(
+    first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.tuple
+) -> tl.tuple:
+    """The groups, the channels, and the columns of each part. A plane comes in parts as a row does in rows.py."""
     group = first + tl.arange(0, GROUPS)[:, None, None]
     channel = tl.arange(0, CHANNELS)[None, :, None].to(first.dtype)
-    return group, channel, tl.arange(0, COLUMNS)[None, None, :].to(first.dtype)
+    return group, channel, [i * COLUMNS + tl.arange(0, COLUMNS)[None, None, :].to(first.dtype) for i in PARTS]
+
+
+@jit
+def part_masks(present: tl.tensor, columns: tl.tuple, size: tl.tensor, PARTS: tl.tuple) -> tl.tuple:
+    """Only the last part can pass the end of the plane."""
+    return [present & (columns[i] < size) if i == len(PARTS) - 1 else present for i in PARTS]
+
+
+@jit
+def plane_sum(values: tl.tuple) -> tl.tensor:
+    total = values[0]
+    for i in tl.static_range(1, len(values)):
+        total += values[i]
+    return tl.sum(total, 2, keep_dims=True)
 
 
 @jit
@@ -51,7 +68,8 @@ class Planes(NamedTuple):
     def operand(self, tensor: Tensor) -> Operand:
         """With an axis each for the groups of all samples, the channels of a group, and the plane."""
         tensor = self.split(tensor)
-        return operand(tensor, dims_of(tensor, 0, 2), dims_of(tensor, 2, 3), dims_of(tensor, 3))
+        axes = dims_of(tensor, 0, 2), dims_of(tensor, 2, 3), dims_of(tensor, 3)
+        return operand(tensor, *axes, vector=vector_within(self.size, tensor.vector))
 
     def parameter(self, tensor: Tensor | None) -> Operand | None:
         """A value for each channel, by the groups of all samples and by the channels of a group."""
@@ -62,7 +80,9 @@ class Planes(NamedTuple):
         return operand(tensor, groups, merge([(self.channels, stride)]) or ((1, 0),))
 
     def extent(self, vector: int) -> tuple[Any, ...]:
-        return integer(self.channels, vector if self.size == 1 else 1), integer(self.size, vector)
+        return integer(self.channels, vector if self.size == 1 else 1), integer(
+            self.size, vector_within(self.size, vector)
+        )
 
 
 def planes_of(x: Tensor, groups: int) -> Planes:
@@ -74,6 +94,11 @@ class GroupTile(NamedTuple):
     channels: int
     columns: int
     threads: int
+    parts: int = 1
+
+    def constants(self) -> tuple[Any, ...]:
+        """GROUPS, CHANNELS, COLUMNS and PARTS."""
+        return self.groups, self.channels, self.columns, tuple(range(self.parts))
 
 
 @remembered
@@ -83,7 +108,19 @@ def group_tile(channels: int, size: int, itemsize: int, operands: int) -> GroupT
     elements = channels * columns
     if elements * operands * itemsize > 65536:
         return None
+    load = vector_within(size, vector) if size % vector_within(size, vector) == 0 else 1
+    if size > 16 and (load < vector or (size < columns * 7 // 8 and size > 16 * vector)):
+        return _parted_tile(channels, size, load, operands)
     # Planes narrower than a warp's load, and odd ones, are read in pieces that take more registers.
     share = 4 * vector // operands if columns >= 32 * vector and size % vector == 0 else vector
     threads = min(512, max(32 if share > vector or size % vector else 128, elements // share))
     return GroupTile(max(1, threads * share // elements), channels, columns, threads)
+
+
+def _parted_tile(channels: int, size: int, load: int, operands: int) -> GroupTile | None:
+    """Parts leave few lanes idle, and keep each plane to few threads, between which sums are slow."""
+    columns = power_of_two(size) // (8 if load == 1 and size > 64 else 4)
+    threads = channels * columns // load
+    if threads > (1024 if load > 1 else 2048 // operands):
+        return None
+    return GroupTile(max(1, 128 // threads), channels, columns, min(512, max(128, threads)), cdiv(size, columns))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .addressing import cdiv, index_type, merge, offsets, operand, power_of_two
+from .addressing import cdiv, index_type, merge, offsets, operand, power_of_two, vector_within
 from .dtypes import can_cast, compute_type, convert, guard_fits
 from .language import compiled_with, jit, tl
 from .overlap import write_in_place
@@ -114,7 +114,7 @@ def linear_tile(itemsize: int) -> Tile:
     return Tile(1, 128 * max(8, VECTOR_BYTES // itemsize), 128)
 
 
-def square_tile(rows: int, columns: int, itemsize: int) -> Tile:
+def square_tile(rows: int, columns: int) -> Tile:
     """Square, unless one side is short. Short sides go in steps of 4, to bound the compilations."""
     area, side = 4096, 64
     short = max(4, power_of_two(min(rows, columns)))
@@ -174,9 +174,9 @@ def map_elements(
         extent: tuple[Any, ...] = integer(count), tile.columns
     else:
         batch, rows, columns = (math.prod([shape[dim] for dim in axis]) for axis in axes)
-        tile, vector = square_tile(rows, columns, itemsize), VECTOR_BYTES // itemsize
+        tile, vector = square_tile(rows, columns), VECTOR_BYTES // itemsize
         kernel, programs = pointwise_tiled, batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
-        extent = integer(rows, vector), integer(columns, vector), tile.rows, tile.columns
+        extent = *[integer(size, vector_within(size, vector)) for size in (rows, columns)], tile.rows, tile.columns
     plan.launch(kernel, programs, walked[0], arguments, *extent, *constants, threads=tile.threads)
 
 
@@ -186,10 +186,12 @@ def walk_together(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Oper
     strides = [broadcast_strides(tensor, shape) for tensor in tensors]
     order = sorted([dim for dim, size in enumerate(shape) if size > 1], key=out.strides.__getitem__)
     axes = _tile_axes(shape, order, strides) or [order]
-    return axes, [
-        operand(tensor, *[merge([(shape[dim], steps[dim]) for dim in axis]) for axis in axes])
-        for tensor, steps in zip(tensors, strides, strict=True)
-    ]
+    operands = []
+    for tensor, steps in zip(tensors, strides, strict=True):
+        walks = [merge([(shape[dim], steps[dim]) for dim in axis]) for axis in axes]
+        runs = [walk[0][0] for walk in walks[1:] if walk and walk[0][1] == 1]
+        operands.append(operand(tensor, *walks, vector=vector_within(runs[0], tensor.vector) if runs else 0))
+    return axes, operands
 
 
 def _single_value(plan: Plan, source: Tensor | Scalar | Number, compute: torch.dtype) -> Any:

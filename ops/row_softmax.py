@@ -78,10 +78,11 @@ def softmax_tile(width: int, itemsize: int, operands: int, peeled: int, run: int
         return RowTile(max(1, 256 // columns), columns, min(512, max(64, columns // 8)))
     if width % vector and peeled == 1 and 16 < width <= 256:
         # Without vector loads a row would spread over many threads, and summing across threads takes the time.
-        columns = min(32, columns // 4)
-        return RowTile(8 * 128 // columns // 2, columns, 128, cdiv(width, columns))
-    threads = min(512, max(128, power_of_two(cdiv(width * operands, 6 * vector))))
-    return spanning(max(1, 4 * vector * threads // (columns * operands)), width, threads, vector)
+        lanes = 8 if width <= 32 else 16 if width <= 128 else 32
+        parts = cdiv(width, lanes)
+        return RowTile(128 // lanes * (2 if parts <= 4 else 1), lanes, 128, parts)
+    threads = min(512, max(64, power_of_two(cdiv(width, 3 * vector))))
+    return spanning(max(1, 2 * vector * threads // columns), width, threads, vector)
 
 
 def softmax_rows(

@@ -116,14 +116,14 @@ def load_vector(vector: tl.tuple, index: tl.tensor, mask: tl.tensor, COMPUTE: tl
 def row_sum(values: tl.tuple) -> tl.tensor:
     """Over all but the first axis. Parts of one shape are added first, since summing across threads takes the time."""
     alike = values[0]
-    if len(alike.shape) == 3:
-        alike = tl.sum(alike, 2, keep_dims=True)
     total = 0
     for i in tl.static_range(1, len(values)):
         if values[i].shape[1] == alike.shape[1]:
             alike += values[i]
         else:
             total += tl.sum(values[i], 1, keep_dims=True)
+    if len(alike.shape) == 3:
+        alike = tl.sum(alike, 2, keep_dims=True)
     return total + tl.sum(alike, 1, keep_dims=True)
 
 

@@ -46,7 +46,7 @@ def result(value: tl.tensor, saved: tl.tensor, peak: tl.tensor, total: tl.tensor
     elif MODE[1]:
         return value - peak - tl.log(total)
     else:
-        return decay(value - peak, MODE[2]) * divide(tl.full((), 1, total.dtype), total)
+        return decay(value - peak, MODE[2]) * (1 / total if MODE[2] else divide(tl.full((), 1, total.dtype), total))
 
 
 @jit

@@ -19,6 +19,9 @@ from .plan import Device, Plan, Tensor, integer
 from .softmax_terms import decay, record_row, result, term, weighted
 from .stretches import Matrices, body_pointers, row_bounds
 
+_WHOLE = 2**40
+"""Steps in a piece that is its whole row."""
+
 
 @jit
 def _lowest(SHAPE: tl.tuple, BACKWARD: tl.constexpr, COMPUTE: tl.constexpr) -> tl.tensor:
@@ -179,9 +182,9 @@ def wide_softmax(
 
 def stream_tile(device: Device, rows: int, width: int, itemsize: int, operands: int, again: bool) -> PieceTile:
     """Rows that are read `again` come in small pieces, which keeps what is in flight within the cache."""
-    if not again and rows >= 4 * device.multiprocessors:
-        return PieceTile(256, 4, 2**20)
-    return PieceTile(128, 4, 4) if itemsize == 2 else PieceTile(128, 4, 2)
+    if rows >= 2 * device.multiprocessors and operands == 1 and (not again or width * itemsize <= 2**16):
+        return PieceTile(256, 16 // max(2, itemsize), _WHOLE)
+    return PieceTile(128, 4 // operands, 2)
 
 
 def stream_rows(
@@ -191,7 +194,7 @@ def stream_rows(
     device, x, rows, width = plan.device, matrices.tensors[0], matrices.rows, matrices.width
     compute, summed = compute_type(x.dtype), loss[2]
     if matrices.run > 1:
-        together, tile = min(matrices.run, 64 // x.dtype.itemsize), PieceTile(256, 2, 2**20)
+        together, tile = min(matrices.run, 64 // x.dtype.itemsize), PieceTile(256, 2, _WHOLE)
     else:
         again = summed or matrices.operands[2] is not None
         together, tile = 1, stream_tile(device, rows, width, x.dtype.itemsize, 1 + mode[0], again)

@@ -83,11 +83,13 @@ def gating_sweeps(x):
 
 def group_sweeps(run, x):
     def answer(candidate, channels, size, itemsize, operands):
-        area, threads = candidate
-        channels, columns = power_of_two(channels), power_of_two(size)
-        return GroupTile(max(1, area // (channels * columns)), channels, columns, threads)
+        cuts, elements = candidate
+        channels, columns = power_of_two(channels), power_of_two(size) // cuts
+        threads = channels * columns * cuts // elements
+        groups = max(1, 128 // max(1, threads))
+        return GroupTile(groups, channels, columns, min(1024, max(128, threads)), cdiv(size, columns))
 
-    candidates = [(share * threads, threads) for share in (8, 16, 32) for threads in (32, 64, 128, 256, 512)]
+    candidates = [pair for pair in itertools.product((1, 2, 4, 8), (4, 8, 16, 32, 64)) if pair[0] <= pair[1]]
     for case, module in zip(cases.plane_norm_cases("", run, x), (plane_norm_forward, plane_norm_backward), strict=True):
         yield Sweep(case, [(module, "group_tile")], candidates, answer)
 
@@ -143,6 +145,10 @@ def matrix(make, width):
 
 WIDTHS = (128, 192, 384, 768, 1536, 4096, 1001, 3001, 5001, 5120, 8192, 12288)
 MATRICES = [*(matrix(bf16, width) for width in WIDTHS), *(matrix(fp32, width) for width in (256, 1024, 4096))]
+GROUPED = [
+    *(bf16(128, channels, side, side) for channels, side in ((256, 28), (512, 28), (256, 14), (1024, 14), (2048, 7))),
+    *(bf16(128, 64, 56, 56), bf16(128, 256, 27, 27), fp32(128, 512, 14, 14)),
+]
 
 SWEEPS = [
     *(backward_sweep(x) for x in MATRICES),
@@ -155,7 +161,7 @@ SWEEPS = [
     *plane_piece_sweeps(cases.group_norm, bf16(2, 512, 256, 256)),
     *group_sweeps(cases.instance_norm, fp16(32, 256, 32, 32)),
     *group_sweeps(cases.instance_norm, bf16(256, 2048, 7, 7)),
-    *group_sweeps(cases.group_norm, bf16(64, 256, 28, 28)),
+    *(sweep for x in GROUPED for sweep in group_sweeps(cases.group_norm, x)),
     *(sweep for width in (512, 1024, 3072) for sweep in gating_sweeps(matrix(bf16, width))),
     reduction_sweep("sum bf16 16384x4096 over [0]", (32, 64, 256)),
     reduction_sweep("sum bf16 32768x768 over [0]", (32, 64, 256)),

@@ -195,6 +195,7 @@ CASES = [
     sum_case("other", bf16(4096, 768), [0]),
     rms_norm_backward_case("other", bf16(8, 32, 2048, 128, layout=(0, 2, 1, 3))),
     plane_norm_cases("other", group_norm, bf16(64, 256, 28, 28))[1],
+    plane_norm_cases("other", group_norm, bf16(128, 1024, 14, 14))[1],
     plane_norm_cases("other", instance_norm, bf16(256, 2048, 7, 7))[1],
     plane_norm_cases("other", instance_norm, fp32(2, 4, 160, 160, 160))[1],
     gating_cases("other", bf16(20000, 3072))[1],

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.benchmark.cases import Case
+from tests.benchmark.case import Case
 from tests.benchmark.checks import is_small, overrides
 from tests.benchmark.models.steps import alternate, eager
 from tests.benchmark.results import HOST_GROUP

@@ -124,6 +124,11 @@ def _loss_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return widened(dtype) if torch.is_autocast_enabled(device.type) else dtype
 
 
+def _in_range(target: Tensor, classes: int, ignored: int) -> bool:
+    labels = target.numpy(force=True)  # ATen ops would show in the report
+    return bool(((labels == ignored) | ((labels >= 0) & (labels < classes))).all())
+
+
 def shortcut(
     x: Tensor,
     target: Tensor,
@@ -144,9 +149,10 @@ def shortcut(
         if weight.dtype != dtype and (weight.dtype not in FLOATS or _loss_dtype(weight.dtype, device) != dtype):
             return None
     # A GPU's kernel asserts this. On the CPU, PyTorch raises an error that names the target.
-    if x.is_cpu and not ((target == ignored) | ((target >= 0) & (target < shape[dim]))).all():
+    if x.is_cpu and not _in_range(target, shape[dim], ignored):
         return None
     options = reduction, ignored, smoothing or None, dtype
     if torch.is_grad_enabled() and x.requires_grad:
-        return CrossEntropy.apply(x, target, weight, options)[0]
+        # PyTorch saves such a copy too, so the caller may overwrite a strided target.
+        return CrossEntropy.apply(x, target.contiguous() if target.dim() > 1 else target, weight, options)[0]
     return _forward(x, target, weight, *options, False)[0]

@@ -7,11 +7,11 @@ import statistics
 import pytest
 import torch
 
+from tests.benchmark import model_cases
+from tests.benchmark.case import Case, fp32
 from tests.benchmark.cases import (
-    Case,
     add,
     add_case,
-    fp32,
     group_norm,
     layer_norm_backward_case,
     layer_norm_case,
@@ -50,6 +50,11 @@ OTHER_OPS = [
     Case(f"zero_ {VECTOR}", HOST_GROUP, ADD.make, lambda x, _: x.zero_(), ("zero_",), 0),
     rms_norm_case(HOST_GROUP, ROWS),
     plane_norm_cases(HOST_GROUP, group_norm, fp32(2, 64, 8, 8))[0],
+    model_cases.cast_case(HOST_GROUP, ROWS, "bf16"),
+    model_cases.swap_case(HOST_GROUP, ROWS),
+    model_cases.pointwise_case(HOST_GROUP, "gelu", ROWS),
+    model_cases.softmax_cases(HOST_GROUP, ROWS)[0],
+    *model_cases.cross_entropy_cases(HOST_GROUP, ROWS),
 ]
 
 
