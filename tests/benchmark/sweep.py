@@ -36,17 +36,28 @@ def standing_in(sweep, candidate):
     return stack
 
 
+def device_and_target():
+    """Those of the GPU, or without one an H100's."""
+    if not torch.cuda.is_available():
+        return H100, GPUTarget("cuda", 90, 32)
+    return describe_device(torch.device("cuda", 0)), driver.active.get_current_target()
+
+
 def compile_all(sweeps, device, target):
-    variants = {}
+    variants = []
     for sweep in sweeps:
         args = sweep.case.make("meta")
         for candidate in (None, *sweep.candidates):
             with standing_in(sweep, candidate):
-                variants.update(dict.fromkeys(variants_of(sweep.case.ours, args, device)))
-    _variants[:] = [(variant, target) for variant in variants]
-    print(f"compiling {len(variants)} kernels for {sum(len(sweep.candidates) for sweep in sweeps)} candidates")
+                variants += variants_of(sweep.case.ours, args, device)
+    compile_in_parallel(variants, target)
+
+
+def compile_in_parallel(variants, target):
+    _variants[:] = [(variant, target) for variant in dict.fromkeys(variants)]
+    print(f"compiling {len(_variants)} kernels", flush=True)
     with multiprocessing.get_context("fork").Pool() as pool:
-        pool.map(_compile, range(len(variants)), chunksize=1)
+        pool.map(_compile, range(len(_variants)), chunksize=1)
 
 
 def _compile(index):
@@ -72,11 +83,10 @@ def main():
     options = parser.parse_args()
     start = time.monotonic()
     sweeps = [sweep for sweep in SWEEPS if re.search(options.pattern, sweep.name)]
+    compile_all(sweeps, *device_and_target())
     if not torch.cuda.is_available():
-        compile_all(sweeps, H100, GPUTarget("cuda", 90, 32))
         print("no GPU: compiled for sm_90, timed nothing")
         return
-    compile_all(sweeps, describe_device(torch.device("cuda", 0)), driver.active.get_current_target())
     for sweep in sweeps:
         if (elapsed := time.monotonic() - start) > options.seconds:
             break

@@ -27,12 +27,12 @@ def on_gpu(args) -> bool:
     return any(tensor.is_cuda for tensor in tensors_in(args))
 
 
-def rotating_sets(make: Callable[..., tuple], device, small=False) -> list[tuple]:
-    """Enough results of `make(device, small)` to fill about 1 GB."""
+def rotating_sets(make: Callable[..., tuple], device, small=False, total_bytes=ROTATION_BYTES) -> list[tuple]:
+    """Enough results of `make(device, small)` to fill about `total_bytes`."""
     first = make(device, small)
     if not on_gpu(first):
         return [first]
-    count = round(ROTATION_BYTES / sum(tensor.nbytes for tensor in tensors_in(first)))
+    count = round(total_bytes / sum(tensor.nbytes for tensor in tensors_in(first)))
     return [first, *(make(device, small) for _ in range(min(max(count, 2), MAX_SETS) - 1))]
 
 
