@@ -1,7 +1,7 @@
 """Several strided copies in one launch, for ops that assemble their result from boxes of their inputs.
 
-A program copies the same stretch of every box. Boxes that interleave in memory, such as the two halves of each row,
-are then read and written at the same time.
+The same stretch of every box is copied at the same time, which suits boxes that interleave in memory, such as the two
+halves of each row.
 """
 
 from __future__ import annotations
@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .addressing import cdiv, index_type, offsets
+from .addressing import Dims, cdiv, index_type, merge, offsets
 from .copy import as_moved, copy_elements
 from .dtypes import convert
 from .language import jit, tl
-from .plan import VECTOR_BYTES, Operand, Plan, Tensor, integer
+from .plan import VECTOR_BYTES, Decline, Operand, Plan, Tensor, integer
 from .pointwise import Tile, walk_together
 
 MAX_BOXES = 8
@@ -21,24 +21,44 @@ MAX_BOXES = 8
 
 
 @jit
-def _copy_stretch(box: tl.tuple, index: tl.tensor) -> None:
-    live = index < box[2]
-    values = tl.load(box[1][0] + offsets(box[1], (index + box[3],)), live)
-    tl.store(box[0][0] + offsets(box[0], (index,)), convert(values, box[0][0].dtype.element_ty), live)
+def _copy_stretch(box: tl.tuple, index: tl.tensor, mask: tl.tensor) -> None:
+    values = tl.load(box[1][0] + offsets(box[1], (index + box[3],)), mask)
+    tl.store(box[0][0] + offsets(box[0], (index,)), convert(values, box[0][0].dtype.element_ty), mask)
 
 
 @jit
-def boxed_copy(boxes: tl.tuple, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
-    """A box is (target, source, the number of elements, how many of the source's to skip)."""
-    start = tl.program_id(0).to(INDEX) * BLOCK
+def boxed_copy(boxes: tl.tuple, shared: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
+    """A box is (target, source, the number of elements, how many of the source's to skip, whether they end mid-vector).
+
+    A stretch is `shared` by a program for each box, or by just one.
+    """
+    start = (tl.program_id(0) // shared).to(INDEX) * BLOCK
+    index = start + tl.arange(0, BLOCK)
     for i in tl.static_range(len(boxes)):
-        if start < boxes[i][2]:
-            _copy_stretch(boxes[i], start + tl.arange(0, BLOCK))
+        if (start < boxes[i][2]) & ((shared == 1) | (tl.program_id(0) % shared == i)):
+            # A mask that may end within a vector would cost every program its vector loads.
+            if boxes[i][4] and start + BLOCK <= boxes[i][2]:
+                _copy_stretch(boxes[i], index, None)
+            else:
+                _copy_stretch(boxes[i], index, index < boxes[i][2])
 
 
 def box_tile(itemsize: int) -> Tile:
     """One vector for each thread. Longer stretches measured slower."""
     return Tile(1, 128 * VECTOR_BYTES // itemsize, 128)
+
+
+def decline_slivers(targets: Sequence[Tensor]) -> None:
+    """Boxes that interleave every few elements write each sector in several goes, which shows on a large result."""
+    runs = [next((size for size, stride in dims if stride == 1), 1) for dims in map(_by_stride, targets)]
+    itemsize = targets[0].dtype.itemsize
+    longest = max(runs) * itemsize
+    if longest < 64 and longest % VECTOR_BYTES and sum([target.numel for target in targets]) * itemsize > 2**22:
+        raise Decline("native is faster")
+
+
+def _by_stride(tensor: Tensor) -> Dims:
+    return merge(sorted(zip(tensor.shape, tensor.strides, strict=True), key=lambda dim: dim[1]))
 
 
 def copy_boxes(plan: Plan, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -60,8 +80,10 @@ def launch_boxes(plan: Plan, boxes: Sequence[tuple[Operand, Operand, Any]]) -> N
     narrowest = max(tensors, key=lambda tensor: tensor.vector)
     tile, counts = box_tile(narrowest.dtype.itemsize), [box[0].tensor.numel for box in boxes]
     arguments = [
-        (target, source, integer(count, narrowest.vector), skip)
+        (target, source, integer(count, narrowest.vector), skip, count % narrowest.vector > 0)
         for (target, source, skip), count in zip(boxes, counts, strict=True)
     ]
-    programs = cdiv(max(counts), tile.columns)
-    plan.launch(boxed_copy, programs, tuple(arguments), tile.columns, index_type(*tensors), threads=tile.threads)
+    # Among boxes of unlike sizes, most programs of the smaller ones would start only to find nothing to do.
+    shared = len(boxes) if 2 * min(counts) > max(counts) else 1
+    programs, extent = cdiv(max(counts), tile.columns) * shared, (integer(shared), tile.columns, index_type(*tensors))
+    plan.launch(boxed_copy, programs, tuple(arguments), *extent, threads=tile.threads)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from .boxes import MAX_BOXES, copy_boxes
+from .boxes import MAX_BOXES, copy_boxes, decline_slivers
 from .copy import require_movable
 from .dtypes import promote
 from .plan import Decline, Plan, Tensor, require
@@ -38,5 +38,6 @@ def cat(plan: Plan, tensors: Sequence[Tensor], dim: int) -> Tensor:
     for piece in pieces:
         pairs.append((out.narrow(dim, start, piece.shape[dim]), piece))
         start += piece.shape[dim]
+    decline_slivers([target for target, _ in pairs])
     copy_boxes(plan, pairs)
     return out

@@ -119,8 +119,10 @@ def group_tile(channels: int, size: int, itemsize: int, operands: int) -> GroupT
 
 def _parted_tile(channels: int, size: int, load: int, operands: int) -> GroupTile | None:
     """Parts leave few lanes idle, and keep each plane to few threads, between which sums are slow."""
-    columns = power_of_two(size) // (8 if load == 1 and size > 64 else 4)
-    threads = channels * columns // load
-    if threads > (1024 if load > 1 else 2048 // operands):
+    cuts = 8 if load == 1 and (size > 64 or (size > 32 and channels <= 8)) else 4
+    columns = power_of_two(size) // cuts
+    lanes = channels * columns // load
+    if lanes > (1024 if load > 1 else 2048 // operands):
         return None
-    return GroupTile(max(1, 128 // threads), channels, columns, min(512, max(128, threads)), cdiv(size, columns))
+    threads = min(512, max(128, min(lanes, max(256, channels * columns * cuts // 32))))
+    return GroupTile(max(1, 128 // lanes), channels, columns, threads, cdiv(size, columns))

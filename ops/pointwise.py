@@ -176,7 +176,7 @@ def map_elements(
         batch, rows, columns = (math.prod([shape[dim] for dim in axis]) for axis in axes)
         tile, vector = square_tile(rows, columns), VECTOR_BYTES // itemsize
         kernel, programs = pointwise_tiled, batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
-        extent = *[integer(size, vector_within(size, vector)) for size in (rows, columns)], tile.rows, tile.columns
+        extent = integer(rows, vector), integer(columns, _column_vector(shape, axes, vector)), tile.rows, tile.columns
     plan.launch(kernel, programs, walked[0], arguments, *extent, *constants, threads=tile.threads)
 
 
@@ -186,12 +186,22 @@ def walk_together(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Oper
     strides = [broadcast_strides(tensor, shape) for tensor in tensors]
     order = sorted([dim for dim, size in enumerate(shape) if size > 1], key=out.strides.__getitem__)
     axes = _tile_axes(shape, order, strides) or [order]
-    operands = []
-    for tensor, steps in zip(tensors, strides, strict=True):
-        walks = [merge([(shape[dim], steps[dim]) for dim in axis]) for axis in axes]
-        runs = [walk[0][0] for walk in walks[1:] if walk and walk[0][1] == 1]
-        operands.append(operand(tensor, *walks, vector=vector_within(runs[0], tensor.vector) if runs else 0))
-    return axes, operands
+    return axes, [
+        operand(
+            tensor,
+            *[merge([(shape[dim], steps[dim]) for dim in axis]) for axis in axes],
+            vector=_column_vector(shape, axes, tensor.vector) if tensor.strides == out.strides else 0,
+        )
+        for tensor, steps in zip(tensors, strides, strict=True)
+    ]
+
+
+def _column_vector(shape: Sequence[int], axes: list[list[int]], vector: int) -> int:
+    """Storing a batch of planes an element at a time is slow enough to repay a kernel for half vectors."""
+    if len(axes) == 1 or not axes[0]:
+        return vector
+    columns = math.prod([shape[dim] for dim in axes[2]])
+    return vector_within(columns, vector) if columns > 64 else vector
 
 
 def _single_value(plan: Plan, source: Tensor | Scalar | Number, compute: torch.dtype) -> Any:
@@ -214,8 +224,18 @@ def _tile_axes(shape: Sequence[int], order: list[int], strides: Sequence[Sequenc
         if fastest != order[0]:
             split = order.index(fastest)
             columns, rows = _run(shape, order[:split], strides), _run(shape, order[split:], strides)
+            if _wastes_tiles(shape, rows, columns):
+                return None
             return [[dim for dim in order if dim not in columns and dim not in rows], rows, columns]
     return None
+
+
+def _wastes_tiles(shape: Sequence[int], *axes: list[int]) -> bool:
+    """Many small matrices are better read in the output's order, since the cache then holds each one."""
+    rows, columns = (math.prod([shape[dim] for dim in axis]) for axis in axes)
+    tile = square_tile(rows, columns)
+    covered = cdiv(rows, tile.rows) * tile.rows * cdiv(columns, tile.columns) * tile.columns
+    return covered > 4 * rows * columns and math.prod(shape) >= 2**18
 
 
 def _run(shape: Sequence[int], dims: list[int], strides: Sequence[Sequence[int]]) -> list[int]:

@@ -16,7 +16,7 @@ import torch
 from .addressing import Dims, cdiv, index_type, locate, merge, operand, peel, power_of_two
 from .dtypes import HALVES, compute_type, convert, divide
 from .language import jit, tl
-from .plan import Device, Plan, Tensor, integer, real, remembered, require
+from .plan import VECTOR_BYTES, Device, Plan, Tensor, integer, real, remembered, require
 
 MAX_CHAIN = 32
 """Additions in sequence, beyond which rounding shows in an fp32 or fp64 result."""
@@ -74,9 +74,12 @@ class Tile(NamedTuple):
 
 def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile:
     rows, length = _count(kept), _count(reduced)
-    area = 16384 // max(2, itemsize)
+    area, vector = 16384 // max(2, itemsize), VECTOR_BYTES // itemsize
+    ragged = any([stride > 1 and stride % vector for _, stride in kept + reduced])
     if not kept:
         across = 1
+    elif ragged and _reduced_is_fastest(kept, reduced) and 16 < length < 16 * vector and rows >= 2**14:
+        return Tile(128, 16, 256)  # too short to peel, and sums across few threads are the cheaper
     elif _reduced_is_fastest(kept, reduced):
         # A short contiguous run wastes bandwidth unless the neighbouring kept elements come with it.
         run = reduced[0][0] * itemsize
@@ -91,8 +94,15 @@ def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile
         across = _widened(device, min(power_of_two(kept[0][0]), 64), area, rows, length // 4)
     blocks, steps = cdiv(rows, across), cdiv(length, area // across)
     # Two prefetching programs fill a multiprocessor. A second launch costs about as much as 8 steps.
-    splits = min(2 * device.multiprocessors // blocks, steps // 2) if steps > 8 else 1
-    return Tile(across, area // across, 256, max(1, splits), stages=3)
+    resident, stages = 2, 3
+    if (
+        kept
+        and not _reduced_is_fastest(kept, reduced)
+        and (ragged or (steps < 4 and blocks > 4 * device.multiprocessors))
+    ):
+        resident, stages = 4, 1  # prefetching single elements is slow, and a short loop has nothing to overlap
+    splits = min(resident * device.multiprocessors // blocks, steps // 2) if steps > 8 else 1
+    return Tile(across, area // across, 256, max(1, splits), stages)
 
 
 def second_tile(device: Device, rows: int, length: int) -> Tile:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .addressing import dims_of, operand
-from .boxes import copy_boxes, launch_boxes
+from .boxes import copy_boxes, decline_slivers, launch_boxes
 from .copy import as_moved, require_movable
 from .plan import Plan, Tensor, contiguous_strides, integer, require
 from .registry import register
@@ -30,6 +30,8 @@ def roll(plan: Plan, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> T
                 for target, source in pairs
                 for to, start, length in ((shift, 0, size - shift), (0, size - shift, shift))
             ]
+    if len(dims) == 1:  # PyTorch takes a pass for each
+        decline_slivers([target for target, _ in pairs])
     copy_boxes(plan, pairs)
     return out
 

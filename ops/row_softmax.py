@@ -68,7 +68,7 @@ def softmax_tile(width: int, itemsize: int, operands: int, peeled: int, run: int
     """None if the rows do not fit in registers. The arguments are as in `Matrices`."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
     if run > 1:
-        rows = min(run, max(64 // itemsize, 2048 // columns))
+        rows = max(min(run, 64 // itemsize), 2048 // columns)
         return RowTile(rows, columns, max(128, rows * columns // 32)) if rows * columns * operands <= 16384 else None
     if width * max(4, itemsize) * operands > 65536:
         return None

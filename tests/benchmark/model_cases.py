@@ -115,6 +115,7 @@ OTHER_CASES = [
     cross_entropy_cases("other", fp32(32768, 1000))[1],
     contiguous_case("other", bf16(128, 1024, 14, 14, layout="channels_last")),
     contiguous_case("other", fp32(128, 3, 224, 224, layout="channels_last")),
+    contiguous_case("other", bf16(32768, 19, 24, layout=(0, 2, 1))),
     cast_case("other", HIDDEN, "fp32"),
     stack_case("other", bf16(128, 197, 12, 64, layout=(0, 2, 1, 3)), 3),
     stack_case("other", fp32(2048, 2049), 8),

@@ -104,7 +104,10 @@ DECLINED = {
         copy("to a 0-d host tensor", Input((), on_cpu=True), Input(()), gpu=True),
     ],
     "output overlaps an input": [copy_within("between strided rows", Input((8, 8)), lambda x: (x[:4, ::2], x[:4, :4]))],
-    "native is faster": [cat("nine small pieces", 1, *columns(*range(1, 10)))],
+    "native is faster": [
+        cat("nine small pieces", 1, *columns(*range(1, 10))),
+        cat("slivers", 1, Input((2**18, 3)), Input((2**18, 2))),
+    ],
 }
 REASONS = {case.name: reason for reason, cases in DECLINED.items() for case in cases}
 

@@ -131,6 +131,8 @@ LAYOUTS = [
 LARGE = [
     contiguous("large attention heads", Input((4, 32, 1024, 128), bfloat16, order=HEADS), gpu=True),
     contiguous("large from channels_last", Input((16, 256, 56, 56), bfloat16, order=CHANNELS_LAST), gpu=True),
+    contiguous("many small matrices", Input((600, 24, 19), bfloat16, order=(0, 2, 1))),
+    contiguous("14x14 planes", Input((2, 72, 14, 14), bfloat16, order=CHANNELS_LAST), edge=True),
     cast("large", Input((4096, 4097)), bfloat16, gpu=True),
 ]
 
