@@ -67,6 +67,9 @@ def row_softmax(
 def softmax_tile(width: int, itemsize: int, operands: int, peeled: int, run: int, small: bool) -> RowTile | None:
     """None if the rows do not fit in registers. The arguments are as in `Matrices`."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
+    if run > 1 and width <= 16 and not small:
+        # A part for each column gives each thread whole rows, and nothing is summed across threads.
+        return RowTile(128 * min(vector, 32 // columns), 1, 128, width)
     if run > 1:
         rows = max(min(run, 64 // itemsize), 2048 // columns)
         return RowTile(rows, columns, max(128, rows * columns // 32)) if rows * columns * operands <= 16384 else None

@@ -102,6 +102,8 @@ def test_reference_inputs(name, dtype, device):
         case = as_case(op, hits, itertools.chain([sample], redraws(op, str(device), dtype, index)))
         if (all if hits == ("cat",) else any)(tensor.numel() == 0 for tensor in tensors):
             check_declined(case, device, "empty tensor", strict=True)
+        elif name == "_softmax_backward_data" and sample.input.dtype != sample.args[0].dtype:
+            check_rejected(case, device)  # OpInfo has this sample for CUDA, whose kernel refuses it
         else:
             check(dataclasses.replace(case, exact=name in BIT_IDENTICAL and "alpha" not in sample.kwargs), device)
             served += 1
