@@ -1,27 +1,36 @@
 """The command line."""
 
 import argparse
+import importlib
 import sys
+from collections.abc import Sequence
 
-from ._demo import demo
-from ._launchers.cpp_build import BuildError, load_launcher
-
-
-def build() -> int:
-    try:
-        print(load_launcher().__file__)
-    except BuildError as error:
-        print(f"xpu_extension: the C++ launcher is unavailable: {error}", file=sys.stderr)
-        return 1
-    return 0
+COMMANDS = [
+    "demo",
+    "build",
+]
+"""Modules of `_commands`, in the order of the help."""
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m xpu_extension", description="Triton kernels for PyTorch code.")
+def make_parser() -> argparse.ArgumentParser:
+    # An abbreviation could match an argument that is meant for the user's script.
+    parser = argparse.ArgumentParser(
+        prog="xpu-extension", description="Triton kernels for PyTorch code.", allow_abbrev=False
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("demo", help="train a small transformer with and without the overrides").set_defaults(run=demo)
-    commands.add_parser("build", help="build the C++ launcher now, which needs no GPU").set_defaults(run=build)
-    return parser.parse_args().run()
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__package__}._commands.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        command.set_defaults(main=module.main, error=command.error)
+        module.add_arguments(command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """A command rejects bad input with `options.error(message)`."""
+    options = make_parser().parse_args(arguments)
+    return options.main(options)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""A small transformer, trained for a few steps with and without the overrides."""
+"""Train a small transformer with and without the overrides."""
 
+import argparse
 import copy
 import statistics
 import time
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ._api import use_open_triton
+from .._api import use_open_triton
 
 
 class _Size(NamedTuple):
@@ -53,8 +54,11 @@ def _train(model: nn.Module, tokens: torch.Tensor, steps: int) -> tuple[list[flo
     return losses, statistics.median(seconds)
 
 
-def demo() -> int:
-    """Returns the exit status, which is 1 if the two runs disagree."""
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit status is 1 if the two runs disagree."
+
+
+def main(options: argparse.Namespace) -> int:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     interpreted = device.type == "cpu"
     size = _IN_INTERPRETER if interpreted else _ON_ACCELERATOR
