@@ -1,12 +1,15 @@
 """Chooses the device that the tests and benchmarks run on."""
 
+import inspect
+import os
 import warnings
 
 import pytest
 import torch
 
 import xpu_extension
-from xpu_extension._backend import choose_backend
+from tests.verify import reference
+from xpu_extension._backend import choose_backend, describe_device
 from xpu_extension._launchers.choice import choose_launcher
 
 DEVICE = pytest.StashKey[torch.device]()
@@ -14,11 +17,17 @@ DEVICE = pytest.StashKey[torch.device]()
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="cpu (Triton's interpreter), cuda, ...; default: the accelerator, else cpu")
+    parser.addoption(
+        "--reference-device",
+        choices=["cpu"],
+        help="compute the float64 reference there, and skip what needs fp64 on the device; default if it has none",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an accelerator; skipped when the device is cpu")
     config.addinivalue_line("markers", "edge: a compact set of edge shapes, to run under compute-sanitizer")
+    config.addinivalue_line("markers", "fp64: needs fp64 on the device; skipped when the reference is on the CPU")
     name = config.getoption("--device") or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     is_xdist_worker = hasattr(config, "workerinput")
     try:
@@ -29,8 +38,10 @@ def pytest_configure(config):
             torch.set_num_threads(1)
         else:
             require_served(device)
+        has_fp64 = torch.float64 in describe_device(torch.empty(0, device=device).device).dtypes
     except Exception as error:
         raise pytest.UsageError(f"device {str(name)!r} is unusable: {error}") from error
+    os.environ[reference.VARIABLE] = config.getoption("--reference-device") or ("" if has_fp64 else "cpu")
 
 
 def require_served(device):
@@ -53,7 +64,8 @@ def pytest_sessionstart(session):
     device = session.config.stash[DEVICE]
     name = "Triton's interpreter" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     launcher = choose_launcher(choose_backend(device.type)).name
-    reporter.write_line(f"device: {device} ({name}), torch {torch.__version__}, {launcher} launcher")
+    note = ", float64 reference on the CPU" if reference.on_cpu() else ""
+    reporter.write_line(f"device: {device} ({name}), torch {torch.__version__}, {launcher} launcher{note}")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -61,6 +73,16 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    if reference.on_cpu():
+        for item in filter(needs_fp64, items):
+            item.add_marker(pytest.mark.skip(reason=reference.SKIP_REASON))
+
+
+def needs_fp64(item):
+    """As far as can be told before it runs. A case skips itself when it builds its arguments."""
+    if hasattr(item, "callspec") and "device" in inspect.signature(item.function).parameters:
+        return item.get_closest_marker("fp64") or reference.has_float64(item.callspec.params)
+    return item.get_closest_marker("fp64")
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.verify.accuracy import assert_accurate
 from tests.verify.inputs import Input, replicate, whole_storage
+from tests.verify.reference import moved, on_cpu, skip_if_float64
 from xpu_extension import use_open_triton
 
 
@@ -28,11 +29,15 @@ class Case:
     exact: bool = False  # bit-identical to native on a GPU
     gpu: bool = False  # too large for the interpreter
     edge: bool = False  # one of the few to run under compute-sanitizer
+    cpu_call: Callable | None = None  # gives on the CPU what `call` gives on a GPU, if `call` does not
 
     def build(self, device):
         if callable(self.args):
-            return tuple(self.args(device))
-        return tuple(arg.build(device) if isinstance(arg, Input) else arg for arg in self.args)
+            args = tuple(self.args(device))
+        else:
+            args = tuple(arg.build(device) if isinstance(arg, Input) else arg for arg in self.args)
+        skip_if_float64(args, torch.get_default_dtype())
+        return args
 
 
 def each(cases):
@@ -65,10 +70,24 @@ def check(case, device):
         _assert_only_results_written(args, our_args, ours)
         if case.exact and device.type != "cpu":
             assert_identical(ours, native)
-        with default_dtype(torch.float64):
-            return ours, native, case.call(*replicate(args, widen=True))
+        return moved((ours, native, _reference(case, args, native, device)))
 
     assert_accurate(*draw(), redraw=draw)
+
+
+def _reference(case, args, native, device):
+    call, args = case.call, replicate(args, widen=True)
+    if on_cpu() and device.type != "cpu":
+        if not any(result.is_floating_point() for result in _tensors(native)):
+            return native  # integers are held to native's alone, and the CPU raises on some that a GPU takes
+        call = case.cpu_call or call
+        args = tree_map(lambda arg: "cpu" if _names(arg, device) else arg, args)
+    with default_dtype(torch.float64):
+        return call(*args)
+
+
+def _names(arg, device):
+    return isinstance(arg, str | torch.device) and str(arg).partition(":")[0] == device.type
 
 
 def check_declined(case, device, reason, strict=False):

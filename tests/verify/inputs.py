@@ -5,6 +5,8 @@ import dataclasses
 import torch
 from torch.utils._pytree import tree_map
 
+from tests.verify.reference import moved, skip_if_float64
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 TRANSPOSED = (1, 0)
@@ -30,6 +32,7 @@ class Input:
     on_cpu: bool = False
 
     def build(self, device):
+        skip_if_float64(self.dtype)
         rank = len(self.shape)
         strides, span, pad = [0] * rank, 1, self.pad
         for dim in reversed(self.order or range(rank)):
@@ -65,7 +68,10 @@ def whole_storage(tensor):
 
 
 def replicate(args, widen=False):
-    """Copy `args`, keeping strides, offsets and shared storage. `widen` turns floating types into float64."""
+    """Copy `args`, keeping strides, offsets and shared storage.
+
+    `widen` makes them the reference's arguments: in float64, and on its device.
+    """
     storages = {}
 
     def convert(dtype):
@@ -78,7 +84,8 @@ def replicate(args, widen=False):
             return arg
         key = arg.untyped_storage()
         if key not in storages:
-            storages[key] = whole_storage(arg).to(convert(arg.dtype), copy=True)
+            storage = moved(whole_storage(arg)) if widen else whole_storage(arg)
+            storages[key] = storage.to(convert(arg.dtype), copy=True)
         view = storages[key].as_strided(arg.shape, arg.stride(), arg.storage_offset())
         return view.detach().requires_grad_(arg.requires_grad)
 

@@ -12,6 +12,7 @@ from tests.verify.cases import activations, group_norm, instance_norm, rms_norm,
 from tests.verify.cases.layer_norm import BACKWARD, FORWARD
 from tests.verify.compare import Case, assert_identical, check, each
 from tests.verify.inputs import TRANSPOSED, Input, replicate, short_name
+from tests.verify.reference import moved
 from xpu_extension import use_open_triton
 
 
@@ -116,7 +117,7 @@ def test_one_pass_inside_a_block_and_the_other_outside(inside, case, device):
 
     def draw():
         args = case.build(device)
-        return run(args, inside), run(args), run(replicate(args, widen=True))
+        return moved((run(args, inside), run(args), run(replicate(args, widen=True))))
 
     assert_accurate(*draw(), redraw=draw)
 

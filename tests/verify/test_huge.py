@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from tests.verify.accuracy import assert_accurate
 from tests.verify.cases import norm_multiply_dropout as fused
 from tests.verify.compare import Case, each
+from tests.verify.reference import moved, widened
 
 pytestmark = pytest.mark.gpu
 
@@ -78,6 +79,9 @@ def layer_norm(x, upstream, weight, kept=slice(None)):
 
 
 def rms_norm(x, upstream, weight, kept=slice(None)):
+    if x.is_cpu:  # a reference, and PyTorch has no backward kernel there
+        y = F.rms_norm(x.requires_grad_(), weight.shape, weight.requires_grad_(), 1e-5)
+        return y, *torch.autograd.grad(y, (x, weight), upstream)
     y, rstd = torch.ops.aten._fused_rms_norm(x, weight.shape, weight, 1e-5)
     y = y[kept]
     x_gradient, weight_gradient = torch.ops.aten._fused_rms_norm_backward(
@@ -127,7 +131,7 @@ def test_a_norm_is_right_in_the_first_and_last_rows(both_passes, forward, width,
             ours = both_passes(x, upstream, weight, ends)
         assert report.hits == {forward: 1, f"{forward}_backward": 1}
         small = x[ends], upstream[ends], weight
-        return ours, both_passes(*small), both_passes(*(arg.double() for arg in small))
+        return moved(ours), moved(both_passes(*small)), both_passes(*map(widened, small))
 
     assert_accurate(*draw(), redraw=draw)
 
@@ -143,7 +147,7 @@ def test_softmax_is_right_in_the_first_and_last_rows(op, width, block, device):
         ours = [result[ends] for result in both_passes(x, upstream)]
     assert report.hits == {f"_{op}": 1, f"_{op}_backward_data": 1}
     x, upstream = x[ends], upstream[ends]
-    assert_accurate(ours, both_passes(x, upstream), both_passes(x.double(), upstream.double()))
+    assert_accurate(moved(ours), moved(both_passes(x, upstream)), both_passes(widened(x), widened(upstream)))
 
 
 def test_cross_entropy_is_right_in_the_first_and_last_rows(block, device):
@@ -159,7 +163,8 @@ def test_cross_entropy_is_right_in_the_first_and_last_rows(block, device):
         ours = [result[ends] for result in both_passes(x, target, upstream)]
     assert report.hits == {"cross_entropy": 1, "cross_entropy_backward": 1}
     x, target, upstream = x.detach()[ends], target[ends], upstream[ends]
-    assert_accurate(ours, both_passes(x, target, upstream), both_passes(x.detach().double(), target, upstream.double()))
+    reference = both_passes(widened(x.detach()), moved(target), widened(upstream))
+    assert_accurate(moved(ours), moved(both_passes(x, target, upstream)), reference)
 
 
 def test_norm_multiply_dropout_is_right_in_the_first_and_last_rows(block, device):
@@ -184,9 +189,9 @@ def test_norm_multiply_dropout_is_right_in_the_first_and_last_rows(block, device
     assert float(kept[128:].float().mean()) == pytest.approx(1 - ratio, abs=0.005)
     assert len(kept.unique(dim=0)) == len(kept)
 
-    def composed(dtype):
-        *leaves, upstream = (tensor.to(dtype, copy=True) for tensor in small)
-        y = fused.composed(*(leaf.requires_grad_() for leaf in leaves)) * kept / (1 - ratio)
+    def composed(convert):
+        *leaves, upstream = map(convert, small)
+        y = fused.composed(*(leaf.requires_grad_() for leaf in leaves)) * kept.to(upstream.device) / (1 - ratio)
         return y, torch.autograd.grad(y, leaves, upstream)
 
-    assert_accurate(ours, composed(torch.bfloat16), composed(torch.float64))
+    assert_accurate(moved(ours), moved(composed(torch.clone)), composed(widened))

@@ -43,6 +43,7 @@ def test_bits_and_counts_are_identical(case, block, device):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.fp64
 def test_a_key_holds_metadata_and_no_values(name, block, device):
     storage = torch.ones(64, device=device)
     x, integers = storage[:16].view(4, 4), torch.ones(4, dtype=torch.int32, device=device)
@@ -81,6 +82,7 @@ def test_a_key_holds_metadata_and_no_values(name, block, device):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.fp64
 def test_scalars_keep_every_bit(name, block, device):
     doubles, longs = (torch.zeros(3, dtype=dtype, device=device) for dtype in (torch.float64, torch.int64))
     with using(shared_launcher(name, device.type)), block(strict=True) as report:

@@ -1,5 +1,6 @@
 """Random shapes, strides and dtypes. A failure prints the inputs, and its seed reproduces it."""
 
+import contextlib
 import math
 import random
 
@@ -25,6 +26,7 @@ from tests.verify.cases.softmax import BOTH, softmax
 from tests.verify.cases.sum import total
 from tests.verify.compare import check
 from tests.verify.inputs import CHANNELS_LAST, FLOATS, INTEGERS, Input
+from tests.verify.reference import SKIP_REASON
 
 SIZES = (1, 1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 130)
 MAX_ELEMENTS = 6000
@@ -254,8 +256,12 @@ SEEDS = {
     ("generate", "seed"), [(generate, seed) for generate in SEEDS for seed in range(SEEDS[generate])]
 )
 def test_random_calls_match_native(generate, seed, device):
-    rng = random.Random(seed)
+    rng, checked = random.Random(seed), 0
     for _ in range(DRAWS_FOR_A_SEED.get(device.type, 2)):
         case = generate(rng)
         print(case.name, case.args)
-        check(case, device)
+        with contextlib.suppress(pytest.skip.Exception):  # a draw in fp64 must not cost the others
+            check(case, device)
+            checked += 1
+    if not checked:
+        pytest.skip(SKIP_REASON)

@@ -79,6 +79,7 @@ def test_strict_belongs_to_the_innermost_block(block, enable, device):
         z.sum()
 
 
+@pytest.mark.fp64
 def test_strict_allows_transfers(block, device, x):
     with block(strict=True):
         round_trip = x.cpu().double().to(device)

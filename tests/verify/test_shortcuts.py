@@ -12,6 +12,7 @@ from tests.verify.accuracy import assert_accurate
 from tests.verify.cases.instance_norm import AFFINE_HITS, SMALL
 from tests.verify.compare import Case, check, each, error_of
 from tests.verify.inputs import Input, replicate
+from tests.verify.reference import moved
 from xpu_extension._shortcuts.instance_norm import InstanceNorm
 
 FORWARD, BACKWARD = AFFINE_HITS
@@ -76,7 +77,7 @@ def test_one_pass_on_pytorchs_kernels(served, dtype, block, device):
         with block(served == BACKWARD, include=AFFINE_HITS, strict=True) as backward_report:
             gradients = torch.autograd.grad(y, args[:3], args[3])
         assert forward_report.hits + backward_report.hits == {served: 1}
-        return (y, gradients), both_passes(*args), both_passes(*replicate(args, widen=True))
+        return moved(((y, gradients), both_passes(*args), both_passes(*replicate(args, widen=True))))
 
     assert_accurate(*draw(), redraw=draw)
 

@@ -4,6 +4,7 @@ import torch
 
 from tests.verify.accuracy import assert_accurate
 from tests.verify.inputs import Input
+from tests.verify.reference import moved, widened
 
 HITS = {"add.Tensor": 1, "native_layer_norm": 1, "native_layer_norm_backward": 1, "sum.dim_IntList": 1}
 
@@ -22,4 +23,4 @@ def run(x, upstream, weight):
 
 def assert_right(results, args):
     """Call with the overrides off."""
-    assert_accurate(results, run(*args), run(*(arg.double() for arg in args)))
+    assert_accurate(moved(results), moved(run(*args)), run(*map(widened, args)))

@@ -8,6 +8,7 @@ from tests.verify.cases.add import vector
 from tests.verify.cases.arithmetic import ROUNDED, binary, divide
 from tests.verify.compare import Case, check, check_declined, check_rejected, default_dtype, each
 from tests.verify.inputs import Input
+from tests.verify.reference import moved, widened
 
 pytestmark = pytest.mark.usefixtures("each_launcher")
 
@@ -58,8 +59,8 @@ def test_true_division_is_correctly_rounded(divisor, block, device):
         quotient = a / b
     assert report.hits == {"div.Tensor": 1}
     # float64 has over twice the digits of float32, so rounding twice changes nothing.
-    exact = a.double() / torch.as_tensor(b, dtype=torch.float32, device=device).double()
-    assert torch.equal(quotient, exact.float())
+    exact = widened(a) / widened(torch.as_tensor(b, dtype=torch.float32, device=device))
+    assert torch.equal(moved(quotient), exact.float())
 
 
 @pytest.mark.parametrize("mode", ROUNDED)

@@ -135,6 +135,7 @@ def test_lists_that_differ_do_not_share_a_plan(device):
         check(roll("", MATRIX, shifts, dims), device)
 
 
+@pytest.mark.fp64
 def test_sparse_tensors_get_natives_result(block, device):
     dense = torch.eye(5, device=device)
     with block():

@@ -26,6 +26,7 @@ from tests.verify.cases.cross_entropy import (
 from tests.verify.compare import Case, assert_identical, check, each, error_of
 from tests.verify.fresh_process import run_in_fresh_process
 from tests.verify.inputs import DENSE, Input, replicate
+from tests.verify.reference import moved
 from tests.verify.test_shortcuts import Watching, on_another_thread
 from xpu_extension._shortcuts.cross_entropy import CrossEntropy
 
@@ -159,7 +160,7 @@ def test_backward_after_the_block(shape, dtype, options, reduction, block, devic
 
     def draw():
         args = entropy("", shape, dtype, reduction=reduction, **options).build(device)
-        return run(args, served=True), run(args), run(replicate(args, widen=True))
+        return moved((run(args, served=True), run(args), run(replicate(args, widen=True))))
 
     smoothing = options.get("label_smoothing", 0.0)
     assert_accurate(*draw(), redraw=draw)
@@ -172,7 +173,7 @@ def test_a_forward_pass_that_finds_no_kernel(block, device):
         with block(include=HITS, strict=True) as report:
             gradient = torch.autograd.grad(loss, args[0])
         assert dict(report.hits) == {BACKWARD: 1}
-        return (loss, gradient), both_passes(*args), both_passes(*replicate(args, widen=True))
+        return moved(((loss, gradient), both_passes(*args), both_passes(*replicate(args, widen=True))))
 
     assert_accurate(*draw(), redraw=draw)
 
@@ -253,6 +254,7 @@ def penalised(forward):
 
 
 @pytest.mark.parametrize("forward", [loss_of, overwriting_the_logits], ids=["plain", "overwritten logits"])
+@pytest.mark.fp64
 def test_a_gradient_penalty(forward, block, device):
     args = replicate([arg.build(device) for arg in ARGS], widen=True)
     with block(include=HITS, strict=True) as report:

@@ -10,6 +10,7 @@ from torch import bfloat16, float32, float64
 from tests.verify.cases.group_norm import FORWARD, HITS, SMALL, group
 from tests.verify.compare import Case, check, check_declined, check_rejected, check_served_or_rejected, each
 from tests.verify.inputs import Input
+from tests.verify.reference import widened
 
 pytestmark = pytest.mark.usefixtures("each_launcher")
 
@@ -61,8 +62,8 @@ def test_variance_survives_a_large_mean(shape, block, device):
     with block(strict=True) as report:
         _, _, rstd = torch.native_group_norm(x, None, None, *shape[:2], x[0, 0].numel(), 2, 0.0)
     assert report.hits[FORWARD] == 1
-    variance = x.double().view(len(x), 2, -1).var(2, correction=0)
-    torch.testing.assert_close(rstd.double() ** -2, variance, rtol=1e-3, atol=0)
+    variance = widened(x).view(len(x), 2, -1).var(2, correction=0)
+    torch.testing.assert_close(widened(rstd) ** -2, variance, rtol=1e-3, atol=0)
 
 
 def test_a_cached_plan_takes_each_calls_eps(device):

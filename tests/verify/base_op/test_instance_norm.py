@@ -10,6 +10,7 @@ from torch import nn
 from tests.verify.cases.instance_norm import CUDNN_FORWARD, CUDNN_HITS, FORWARD, HITS, SMALL, instance
 from tests.verify.compare import Case, check_declined, check_rejected, each
 from tests.verify.inputs import CHANNELS_LAST, Input
+from tests.verify.reference import moved, widened
 
 pytestmark = pytest.mark.usefixtures("each_launcher")
 
@@ -51,7 +52,7 @@ def test_a_bias_without_a_weight_gets_its_gradient(block, device):
     with block(strict=True) as report:
         F.instance_norm(x, bias=bias).backward(upstream)
     assert all(report.hits[overload] == 1 for overload in HITS)
-    torch.testing.assert_close(bias.grad, upstream.double().sum((0, 2, 3)).float())
+    torch.testing.assert_close(moved(bias.grad), widened(upstream).sum((0, 2, 3)).float())
 
 
 def test_the_ordinary_module_trains_and_evaluates_like_native(block, device):
@@ -74,11 +75,11 @@ def test_the_ordinary_module_trains_and_evaluates_like_native(block, device):
 @pytest.mark.parametrize("shape", [SMALL, (1, 2, 301, 303)], ids=str)
 def test_running_variance_is_unbiased_stable_and_free_of_eps(shape, block, device):
     x, weight = Input(shape, mean=100.0, std=0.01).build(device), torch.ones(shape[1], device=device)
-    planes = x.double().flatten(2)
+    planes = widened(x).flatten(2)
     expected = torch.stack([planes.mean((0, 2)), planes.var(2).mean(0)])
     running = torch.zeros(2, shape[1], device=device)
     for momentum in (0.25, 1.0):
         with block(strict=True) as report:
             F.instance_norm(x, *running, weight, weight, momentum=momentum, eps=0.1)
         assert report.hits[CUDNN_FORWARD if device.type == "cuda" else FORWARD] == 1
-        torch.testing.assert_close(running.double(), momentum * expected, rtol=1e-3, atol=0)
+        torch.testing.assert_close(widened(running), momentum * expected, rtol=1e-3, atol=0)

@@ -8,6 +8,7 @@ from torch import bfloat16, float32, float64
 from tests.verify.cases.layer_norm import BACKWARD, FORWARD, backward, forward_and_backward, norm
 from tests.verify.compare import Case, check, check_declined, check_rejected, check_served_or_rejected, each
 from tests.verify.inputs import Input
+from tests.verify.reference import widened
 from xpu_extension import use_open_triton
 
 pytestmark = pytest.mark.usefixtures("each_launcher")
@@ -89,8 +90,8 @@ def test_variance_survives_a_large_mean(width, device):
     with use_open_triton(device=device.type, strict=True) as report:
         _, _, rstd = torch.native_layer_norm(x, (width,), None, None, 0.0)
     assert report.hits[FORWARD] == 1
-    variance = x.double().var(1, correction=0, keepdim=True)
-    torch.testing.assert_close(rstd.double() ** -2, variance, rtol=1e-3, atol=0)
+    variance = widened(x).var(1, correction=0, keepdim=True)
+    torch.testing.assert_close(widened(rstd) ** -2, variance, rtol=1e-3, atol=0)
 
 
 def test_a_cached_plan_takes_each_calls_eps(device):

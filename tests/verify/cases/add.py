@@ -5,6 +5,7 @@ from torch import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 
 from tests.verify.compare import Case
 from tests.verify.inputs import CHANNELS_LAST, FLOATS, INTEGERS, TRANSPOSED, Input, short_name
+from tests.verify.reference import skip_if_float64
 
 NAN, INF = float("nan"), float("inf")
 
@@ -34,6 +35,7 @@ def special_pairs(dtype, name="add"):
     values = [0.0, -0.0, 1.0, info.eps / 2, info.tiny, -info.tiny / 4, info.max, info.min, INF, -INF, NAN]
 
     def build(device):
+        skip_if_float64(dtype)
         row = torch.tensor(values, dtype=dtype, device=device)
         return row[:, None], row
 

@@ -6,6 +6,7 @@ from torch import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 from tests.verify.cases.add import INF, NAN, special_pairs, vector
 from tests.verify.compare import Case
 from tests.verify.inputs import FLOATS, TRANSPOSED, Input, short_name, whole_storage
+from tests.verify.reference import skip_if_float64
 
 ROUNDED = ("trunc", "floor")
 
@@ -50,6 +51,7 @@ def signed_pairs(mode, dtype):
         values += [0.0, -0.0, 0.1, -0.1, INF, -INF, NAN]
 
     def build(device):
+        skip_if_float64(dtype)
         row = torch.tensor(values, dtype=dtype, device=device)
         return row.repeat_interleave(len(row)), row.repeat(len(row))
 

@@ -6,6 +6,7 @@ from torch import bfloat16, float16, float32, float64, int8, int16, int32, int64
 from tests.verify.cases.add import INF, NAN, vector
 from tests.verify.compare import Case
 from tests.verify.inputs import CHANNELS_LAST, FLOATS, INTEGERS, TRANSPOSED, Input, listed, short_name
+from tests.verify.reference import skip_if_float64
 
 HITS = ("copy_",)
 
@@ -44,6 +45,7 @@ def awkward_floats(source, target):
     values += [info.max, past, -past, 1e-40, 1e-300, 1e300, INF, -INF, NAN]
 
     def build(device):
+        skip_if_float64(source)
         return torch.tensor(values, dtype=float64).to(source).repeat(61).to(device), target
 
     return Case(f"copy_ awkward {short_name(source)} to {short_name(target)}", HITS, torch.Tensor.to, build, exact=True)
@@ -54,6 +56,7 @@ def out_of_range(source, target):
     values = [NAN, INF, -INF, *magnitudes, *(-magnitude for magnitude in magnitudes)]
 
     def build(device):
+        skip_if_float64(source)
         return torch.tensor(values, dtype=float64).to(source).repeat(31).to(device), target
 
     name = f"copy_ {short_name(source)} out of the range of {short_name(target)}"

@@ -70,8 +70,14 @@ def saved(overload, dtype, training=True, **marks):
     def call(x, weight, bias, *running):
         return getattr(torch, overload)(x, weight, bias, *running, training, 0.3, 0.1)[:3], running
 
+    def cpu_call(x, weight, bias, *running):
+        """The CPU has no cuDNN, and saves nothing in evaluation."""
+        y, *statistics = torch.native_batch_norm(x, weight, bias, *running, training, 0.3, 0.1)
+        return y, statistics if training else (running[0], (running[1] + 0.1).rsqrt()), running
+
     args = (Input((1, 18, 7, 9), dtype), Input((18,), dtype), Input((18,), dtype), *running_statistics(18, dtype))
-    return Case(f"instance_norm {overload} {short_name(dtype)} training={training}", (overload,), call, args, **marks)
+    name = f"instance_norm {overload} {short_name(dtype)} training={training}"
+    return Case(name, (overload,), call, args, cpu_call=cpu_call, **marks)
 
 
 CASES = [

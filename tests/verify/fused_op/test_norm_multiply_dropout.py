@@ -15,6 +15,7 @@ from tests.verify.accuracy import assert_accurate
 from tests.verify.cases.norm_multiply_dropout import BACKWARD, FORWARD, FP32, HITS, composed, fused
 from tests.verify.compare import assert_identical, each, gradients
 from tests.verify.inputs import TRANSPOSED, Input, replicate, short_name
+from tests.verify.reference import moved, widened
 
 RATIO = 0.3
 SHAPE = (19, 100)
@@ -54,11 +55,11 @@ def check_dropout(case, device, run, baseline=composed):
         assert_rate(kept, 1 - RATIO)
 
         def masked(*leaves):
-            return baseline(*leaves) * kept * (1 / (1 - RATIO))
+            return baseline(*leaves) * kept.to(leaves[0].device) * (1 / (1 - RATIO))
 
         return (
-            ours,
-            both_passes(masked, leaves, upstream),
+            moved(ours),
+            moved(both_passes(masked, leaves, upstream)),
             both_passes(masked, *replicate((leaves, upstream), widen=True)),
         )
 
@@ -69,7 +70,7 @@ def assert_rate(flags, rate, dim=None):
     """The share of true `flags` is within six standard deviations of `rate`."""
     counts = flags.sum(dim)
     draws = flags.numel() // counts.numel()
-    assert float((counts.double() / draws - rate).abs().max()) <= 6 * math.sqrt(rate * (1 - rate) / draws)
+    assert float((widened(counts) / draws - rate).abs().max()) <= 6 * math.sqrt(rate * (1 - rate) / draws)
 
 
 @pytest.fixture
