@@ -1,0 +1,22 @@
+"""The table of ops in the docs is the registry's."""
+
+import pytest
+
+from tests.op_table import PAGE, current_page, table
+from xpu_extension.ops import OPS
+from xpu_extension.ops.registry import Op
+
+
+def test_the_table_is_up_to_date():
+    assert PAGE.read_text(encoding="utf-8") == current_page(), "run `python -m tests.op_table`"
+
+
+@pytest.mark.parametrize("names", [(), ("sinh",)], ids=str)
+def test_a_new_op_needs_an_entry(names):
+    with pytest.raises(ValueError, match="sinh"):
+        table([*OPS.values(), Op("sinh", OPS["neg"].planner, names)])
+
+
+def test_a_removed_op_loses_its_entry():
+    with pytest.raises(ValueError, match="roll"):
+        table([op for op in OPS.values() if op.overload != "roll"])
