@@ -7,18 +7,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xpu_extension._launchers.variant import split
-from xpu_extension._planning import Signature
+from xpu_extension._offline.planning import META, plan_on_meta
+from xpu_extension._offline.targets import H100
 from xpu_extension._shortcuts import SHORTCUTS
 from xpu_extension.ops import OPS
-from xpu_extension.ops.plan import Device
 
 aten = torch.ops.aten
-META = torch.device("meta")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
 WRAPPERS = {aten.clone.default, aten._to_copy.default, aten.stack.default}  # their kernels call ops of ours
 WHOLE_TENSOR = {aten.sum.default: aten.sum.dim_IntList, aten.mean.default: aten.mean.dim}
-H100 = Device("cuda", multiprocessors=132, warp_size=32, shared_bytes=232448)
 
 
 class _Planner(TorchDispatchMode):
@@ -32,8 +30,7 @@ class _Planner(TorchDispatchMode):
         if func in WHOLE_TENSOR:
             func, args = WHOLE_TENSOR[func], (*args, [])
         if op := OPS.get(func.name().partition("::")[2]):
-            signature = Signature(op)
-            self.plans.append(signature.plan(signature.complete(args, kwargs), self.device, META))
+            self.plans.append(plan_on_meta(op, args, kwargs, self.device))
         elif func in WRAPPERS or torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE):
             with self:
                 return func._op_dk(EXPLICIT if func in WRAPPERS else COMPOSITE, *args, **kwargs)

@@ -1,6 +1,5 @@
 """Every kernel compiles for GPUs that are not here, and keeps the vector loads that its speed rests on."""
 
-import dataclasses
 import functools
 import importlib
 import inspect
@@ -9,22 +8,17 @@ import re
 
 import pytest
 import torch
-from triton.backends.compiler import GPUTarget
 
 from tests.benchmark.cases import CASES as BENCHMARKS
-from tests.plans import H100, variants_of
+from tests.plans import variants_of
 from tests.verify.cases import CASES
 from tests.verify.test_exchange import WIDE
 from xpu_extension import ops
+from xpu_extension._offline.targets import TARGETS
 from xpu_extension._private.triton_api import compile_variant
+from xpu_extension._private.triton_stages import triton_target
 
-SM_90 = GPUTarget("cuda", 90, 32)
-TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), dataclasses.replace(H100, multiprocessors=108, shared_bytes=166912)),
-    "sm_90": (SM_90, H100),
-    "sm_100": (GPUTarget("cuda", 100, 32), dataclasses.replace(H100, multiprocessors=148)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), dataclasses.replace(H100, warp_size=64, shared_bytes=65536)),
-}
+SM_90 = triton_target(TARGETS["sm_90"])
 
 
 @functools.cache
@@ -45,7 +39,7 @@ def launched_kernels():
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize("kernel", launched_kernels(), ids=lambda kernel: kernel.__name__)
 def test_kernel_compiles_and_fits(kernel, name):
-    target, device = TARGETS[name]
+    target, device = triton_target(TARGETS[name]), TARGETS[name].device
     variants = [variant for variant in benchmark_variants(device) if variant.kernel is kernel]
     assert variants, "no benchmark reaches this kernel"
     for variant in {variants[0], max(variants, key=lambda variant: (variant.warps, len(str(variant.parameters))))}:

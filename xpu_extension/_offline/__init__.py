@@ -1,0 +1,1 @@
+"""Planning and compiling for a GPU that is not here."""
