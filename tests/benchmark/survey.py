@@ -14,6 +14,7 @@ from tests.benchmark import cases, model_cases, timing
 from tests.benchmark.case import Operand
 from tests.benchmark.sweep import compile_in_parallel, device_and_target
 from tests.plans import variants_of
+from xpu_extension._progress import status
 from xpu_extension.ops.plan import Decline
 
 
@@ -80,12 +81,14 @@ def main():
         print("no GPU: compiled for sm_90, timed nothing")
         return
     rows = []
-    for case in served:
-        sets = timing.rotating_sets(case.make, "cuda", total_bytes=2**27)
-        native = timing.device_time(case.run, sets)
-        with xpu_extension.use_open_triton(strict=True):
-            ours = timing.device_time(case.ours, sets)
-        rows.append((ours / native, ours, case.bytes_moved / ours / 1e6, case.name))
+    with status("timing cases") as show:
+        for case in served:
+            show(f"{len(rows) + 1} of {len(served)}")
+            sets = timing.rotating_sets(case.make, "cuda", total_bytes=2**27)
+            native = timing.device_time(case.run, sets)
+            with xpu_extension.use_open_triton(strict=True):
+                ours = timing.device_time(case.ours, sets)
+            rows.append((ours / native, ours, case.bytes_moved / ours / 1e6, case.name))
     for row in sorted(rows, reverse=True):
         print("{:5.2f} of eager's time {:8.1f} us {:5.2f} TB/s  {}".format(*row))
 

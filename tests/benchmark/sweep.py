@@ -22,6 +22,7 @@ from tests.plans import H100, variants_of
 from xpu_extension._backend import choose_backend, describe_device
 from xpu_extension._launchers.choice import choose_launcher
 from xpu_extension._private.triton_api import compile_variant
+from xpu_extension._progress import status
 
 SWEEPS = [*candidates.SWEEPS, *model_candidates.SWEEPS]
 _variants = []
@@ -55,9 +56,10 @@ def compile_all(sweeps, device, target):
 
 def compile_in_parallel(variants, target):
     _variants[:] = [(variant, target) for variant in dict.fromkeys(variants)]
-    print(f"compiling {len(_variants)} kernels", flush=True)
-    with multiprocessing.get_context("fork").Pool() as pool:
-        pool.map(_compile, range(len(_variants)), chunksize=1)
+    with multiprocessing.get_context("fork").Pool() as pool, status("compiling kernels") as show:
+        for done, _ in enumerate(pool.imap_unordered(_compile, range(len(_variants))), 1):
+            show(f"{done} of {len(_variants)}")
+    print(f"compiled {len(_variants)} kernels", flush=True)
 
 
 def _compile(index):
@@ -87,12 +89,16 @@ def main():
     if not torch.cuda.is_available():
         print("no GPU: compiled for sm_90, timed nothing")
         return
-    for sweep in sweeps:
+    for number, sweep in enumerate(sweeps, 1):
         if (elapsed := time.monotonic() - start) > options.seconds:
             break
         floor, sets = timing.floor_time(sweep.case.bytes_moved), timing.rotating_sets(sweep.case.make, "cuda")
-        current = measure(sweep, None, sets)
-        times = sorted((round(measure(sweep, candidate, sets), 1), str(candidate)) for candidate in sweep.candidates)
+        with status(f"timing sweep {number} of {len(sweeps)}") as show:
+            current, times = measure(sweep, None, sets), []
+            for candidate in sweep.candidates:
+                show(f"candidate {len(times) + 1}")
+                times.append((round(measure(sweep, candidate, sets), 1), str(candidate)))
+        times.sort()
         print(f"[{elapsed:.0f} s] {sweep.name}: floor {floor:.1f}, now {current:.1f}, best {times[0]}", flush=True)
         if options.output:
             with options.output.open("a") as file:

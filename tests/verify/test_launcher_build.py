@@ -64,15 +64,14 @@ def start_build(**options):
     return subprocess.Popen(BUILD, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
-def test_concurrent_first_uses_build_once_with_one_line(compiler):
+def test_concurrent_first_uses_build_once_and_print_nothing_off_a_terminal(compiler):
     builds = [start_build() for _ in range(3)]
     compiler.wait_for_start()
     compiler.finish()
     outputs = [build.communicate(timeout=PATIENCE_SECONDS) for build in builds]
     assert [build.returncode for build in builds] == [0] * 3
     assert {out.strip() for out, _ in outputs} == {str(cpp_build.library_path())}
-    (line,) = "".join(errors for _, errors in outputs).splitlines()
-    assert "building the C++ launcher" in line
+    assert [errors for _, errors in outputs] == [""] * 3
     assert compiler.runs() == 1
 
 

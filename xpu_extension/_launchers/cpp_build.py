@@ -7,14 +7,16 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 import torch
+
+from .._progress import status
 
 NAME = "xpu_extension_launcher"
 SOURCES = Path(__file__).parent.parent / "csrc"
@@ -71,7 +73,7 @@ def _locked(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("a") as file:
         # Where a file system has no locks, each process builds for itself.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), status("waiting for another process to build the C++ launcher"):
             fcntl.lockf(file, fcntl.LOCK_EX)
         yield
 
@@ -91,7 +93,11 @@ def _flags() -> list[str]:
     ]
 
 
-def _compiler() -> list[str]:
+def python_headers() -> Path:
+    return Path(sysconfig.get_path("include", "posix_prefix"))
+
+
+def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
         if shutil.which(command[0]):
@@ -101,19 +107,35 @@ def _compiler() -> list[str]:
 
 def _build(path: Path) -> None:
     root = Path(torch.__file__).parent
-    includes = [f"-isystem{folder}" for folder in (root / "include", sysconfig.get_path("include", "posix_prefix"))]
+    includes = [f"-isystem{folder}" for folder in (root / "include", python_headers())]
     libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
-    command = [*_compiler(), *_flags(), *includes, str(SOURCES / "launcher.cpp"), *libraries]
+    command = [*find_compiler(), *_flags(), *includes, str(SOURCES / "launcher.cpp"), *libraries]
     with tempfile.TemporaryDirectory(prefix="building-", dir=path.parent) as folder:
-        print(f"xpu_extension: building the C++ launcher, once, in {path.parent}", file=sys.stderr, flush=True)
         draft = Path(folder) / path.name
-        done = subprocess.run(
-            [*command, "-o", draft], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode or not draft.exists():
-            errors = [line for line in done.stderr.splitlines() if "error" in line] or done.stderr.splitlines()
-            raise BuildError(f"the C++ compiler failed with status {done.returncode}: {' '.join(errors[:3])}")
+        code, output = _run_compiler([*command, "-o", str(draft)])
+        if code or not draft.exists():
+            errors = [line for line in output.splitlines() if "error" in line] or output.splitlines()
+            raise BuildError(f"the C++ compiler failed with status {code}: {' '.join(errors[:3])}")
         # Only a whole file ever has the final name.
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+
+
+def _run_compiler(command: list[str]) -> tuple[int, str]:
+    """Its exit status and its messages."""
+    start = time.monotonic()
+    with (
+        status("building the C++ launcher, once") as show,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as process,
+    ):
+        try:
+            while True:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    output, _ = process.communicate(timeout=1)
+                    return process.returncode, output.decode(errors="replace")
+                show(f"{time.monotonic() - start:.0f} s of about 30")
+        finally:
+            process.kill()

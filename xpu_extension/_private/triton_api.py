@@ -6,7 +6,9 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from triton.compiler import ASTSource
 from triton.runtime import driver
 
 from .._launchers.variant import Variant, kinds, leaves, nest
+from .._progress import status
 from ..ops.plan import TYPE_NAMES, Kind
 
 LOCK = threading.RLock()
@@ -24,6 +27,14 @@ LOCK = threading.RLock()
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 _compiled: dict[tuple[Variant, Any], Any] = {}
+
+QUIET_SECONDS = 2.0
+"""Compiling shows progress after this long in all, which loading from Triton's cache seldom takes."""
+_compile_seconds = 0.0
+
+
+def cache_folder() -> Path:
+    return Path(triton.knobs.cache.dir)
 
 
 def driven_device_type() -> str:
@@ -59,13 +70,23 @@ def compile_variant(variant: Variant, target: Any) -> Any:
     with LOCK:
         if (variant, target) not in _compiled:
             try:
-                _compiled[variant, target] = _compile(variant, target)
+                with _showing_progress(variant):
+                    _compiled[variant, target] = _compile(variant, target)
             except Exception as error:
                 _compiled[variant, target] = error
         compiled = _compiled[variant, target]
     if isinstance(compiled, Exception):
         raise compiled.with_traceback(None)
     return compiled
+
+
+@contextlib.contextmanager
+def _showing_progress(variant: Variant) -> Iterator[None]:
+    global _compile_seconds
+    start, text = time.monotonic(), f"compiling kernel {len(_compiled) + 1}, {variant.kernel.__name__}"
+    with status(text) if _compile_seconds >= QUIET_SECONDS else contextlib.nullcontext():
+        yield
+    _compile_seconds += time.monotonic() - start
 
 
 def _compile(variant: Variant, target: Any) -> Any:
