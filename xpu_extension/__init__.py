@@ -6,6 +6,7 @@ print(report)
 """
 
 from ._api import disable, enable, is_enabled, use_open_triton
+from ._compare import compare
 from ._fused.gating import NormMultiplyDropout, norm_multiply_dropout
 from ._problems import StrictError
 from ._report import Report
@@ -15,6 +16,7 @@ __all__ = [
     "NormMultiplyDropout",
     "Report",
     "StrictError",
+    "compare",
     "disable",
     "enable",
     "is_enabled",

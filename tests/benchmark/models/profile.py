@@ -5,13 +5,12 @@ from collections import Counter
 from typing import NamedTuple
 
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
 from tests.benchmark.checks import is_small, overrides
-from tests.benchmark.models.steps import clock, eager
+from tests.benchmark.models.steps import eager
 from tests.benchmark.models.zoo import MODELS
 from tests.benchmark.tables import markdown
+from xpu_extension import _profiling
 
 HEADINGS = ["eager ms", "calls", "ours ms", "calls"]
 
@@ -26,26 +25,16 @@ class Profile(NamedTuple):
 
 def profile_step(workload, device, shapes=False) -> Profile:
     """Self time on the device, or without a GPU on the host, of the step after a first one."""
-    on_gpu = not is_small(device)
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     workload.step()
-    clock(device)
-    with profile(activities=activities, record_shapes=shapes) as profiler:
-        workload.step()
-        clock(device)
-    total, ms, calls = 0.0, Counter(), Counter()
-    for event in profiler.key_averages(group_by_input_shape=shapes):
-        own = (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3
-        # A kernel's time is listed twice: under its own name, and under the op that launched it.
-        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
-            total += own
-        if event.device_type == DeviceType.CPU and "::" in event.key and own:
-            op = event.key.removeprefix("aten::")
-            sizes = " ".join("x".join(map(str, shape)) for shape in event.input_shapes or () if shape)
-            for key in (op, (op, sizes[:100])) if shapes else (op,):
-                ms[key] += own
-                calls[key] += event.count
-    return Profile(total, ms, calls)
+    profile = _profiling.profile_step(workload.step, torch.device(device).type, shapes)
+    ms, calls = Counter(), Counter()
+    for call in profile.calls:
+        op = call.stack[-1].removeprefix("aten::")
+        sizes = " ".join("x".join(map(str, shape)) for shape in call.shapes if shape)
+        for key in (op, (op, sizes[:100])) if shapes else (op,):
+            ms[key] += call.ms
+            calls[key] += 1
+    return Profile(profile.total_ms, ms, calls)
 
 
 def describe_model(name: str, device, shapes=False, top=30) -> str:
