@@ -6,8 +6,11 @@ import sys
 from collections.abc import Sequence
 
 COMMANDS = [
+    "run",
+    "info",
     "demo",
     "build",
+    "dump",
 ]
 """Modules of `_commands`, in the order of the help."""
 

@@ -1,0 +1,203 @@
+"""`run`: a program behaves as under plain Python, and its calls are served."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.verify.fresh_process import HANG_SECONDS, ROOT
+from xpu_extension import Report, _program
+from xpu_extension.__main__ import main
+from xpu_extension._commands import run
+
+RUN = ["-m", "xpu_extension", "run"]
+DESCRIBE = """
+import sys
+print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name, sorted(globals()))
+print(vars(sys.modules["__main__"]) is globals())
+"""
+
+
+def python(folder, *arguments, stdin=""):
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    options = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": search_path}, "timeout": HANG_SECONDS}
+    return subprocess.run([sys.executable, *arguments], input=stdin, capture_output=True, text=True, **options)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source):
+        (tmp_path / "script.py").write_text(textwrap.dedent(source))
+        return "script.py"
+
+    return write
+
+
+@pytest.fixture
+def run_here(tmp_path, monkeypatch, enable, device):
+    """Runs the command in this process, and then its exit handler."""
+    torch.empty(1, device=device)  # or the command would wait for a later test to start CUDA
+    monkeypatch.chdir(tmp_path)
+    for name, value in ("argv", sys.argv[:]), ("path", sys.path[:]), ("excepthook", sys.excepthook):
+        monkeypatch.setattr(sys, name, value)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setattr(run, "atexit", mock.Mock())
+
+    def command(*arguments):
+        try:
+            return main(["run", *arguments])
+        finally:
+            for call in run.atexit.register.call_args_list:
+                call.args[0]()
+            sys.modules.pop("tried_folder", None)
+
+    return command
+
+
+@pytest.mark.parametrize(
+    "program", [["tried_folder/tool.py"], ["link.py"], ["tried_folder"], ["-m", "tried_folder.tool"]], ids=" ".join
+)
+def test_a_program_sees_what_it_sees_under_python(program, run_here, tmp_path, device, capsys):
+    (tmp_path / "tried_folder").mkdir()
+    for name in "tool.py", "__main__.py":
+        (tmp_path / "tried_folder" / name).write_text(DESCRIBE)
+    (tmp_path / "link.py").symlink_to("tried_folder/tool.py")
+    words = [*program, "--strict", "-m", "--", "-h", "--in", "", "two words", "--device=none"]
+    assert run_here("--device", device.type, "--quiet", *words) == 0
+    assert capsys.readouterr() == (python(tmp_path, *words).stdout, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a script"),
+        (["-m"], "name a script"),
+        (["absent.py"], "can't open file 'absent.py': No such file"),
+        (["--include", "add,layernorm", "script.py"], "Nearest: layer_norm"),
+        (["--device", "gpu", "script.py"], "device must be"),
+        (["--stric", "script.py"], "unrecognized arguments: --stric"),
+    ],
+)
+def test_bad_input_stops_before_the_program(arguments, message, run_here, script, capsys):
+    script("print('ran')")
+    with pytest.raises(SystemExit) as stop:
+        run_here(*arguments)
+    out, errors = capsys.readouterr()
+    assert stop.value.code == 2 and message in errors and not out and "total" not in errors
+
+
+def test_a_missing_module_is_named(run_here, device):
+    with pytest.raises(SystemExit, match="No module named absent_module"):
+        run_here("--device", device.type, "-m", "absent_module")
+
+
+@pytest.mark.parametrize("code", [3, "a message", None])
+def test_an_exit_passes_through_and_is_reported(code, run_here, script, device, capsys):
+    name = script(f"import torch; x = torch.ones(4, device='{device}'); x * x + x; raise SystemExit({code!r})")
+    with pytest.raises(SystemExit) as stop:
+        run_here("--device", device.type, "--include", "add,sum", "--include=mul", "--exclude", "mul", "--check", name)
+    errors = capsys.readouterr().err
+    assert stop.value.code == code and "add.Tensor" in errors and "mul.Tensor" not in errors
+
+
+@pytest.mark.parametrize("mismatches", [[], ["wrong"]])
+def test_quiet_hides_all_but_mismatches(mismatches, run_here, script, monkeypatch, capsys):
+    monkeypatch.setattr(run, "enable", mock.Mock(return_value=mock.Mock(mismatches=mismatches)))
+    run_here("--device", "cpu", "--quiet", "--check", "--strict", script(""))
+    run.enable.assert_called_once_with(include=None, exclude=None, device="cpu", strict=True, check=True)
+    assert bool(capsys.readouterr().err) == bool(mismatches)
+
+
+def test_the_overrides_wait_for_cuda(run_here, script, monkeypatch, capsys):
+    waiting = []
+    monkeypatch.setattr(run, "enable", mock.Mock(return_value=Report()))
+    with mock.patch.multiple(
+        torch.cuda, is_initialized=lambda: False, device_count=lambda: 1, _lazy_call=waiting.append
+    ):
+        run_here(script(""))
+    assert "never used the GPU" in capsys.readouterr().err and not run.enable.called
+    waiting[0]()
+    assert run.enable.called
+
+
+@pytest.mark.parametrize("source", ["def f(): 1 / 0\nf()", "def f(:", "raise KeyboardInterrupt"])
+def test_a_failure_looks_as_under_python(source, script, tmp_path):
+    # Loaded by its path, since the package would take seconds to import PyTorch.
+    driver = f"import runpy; m = runpy.run_path({_program.__file__!r}); m['become'](m['find_script']('script.py'), [])"
+    plain, ours = python(tmp_path, script(source)), python(tmp_path, "-c", driver)
+    assert (ours.returncode, ours.stderr) == (plain.returncode, plain.stderr)
+
+
+def test_threads_children_stdin_and_ctrl_c(script, tmp_path, device):
+    name = script(f"""
+        import multiprocessing, os, pickle, signal, sys, threading
+
+        class Point:
+            pass
+
+        def late():
+            threading.main_thread().join()
+            x + x
+            print(type(pickle.loads(pickle.dumps(Point()))).__name__)
+
+        if __name__ == "__main__":
+            if not os.fork():
+                sys.exit()
+            os.wait()
+            child = multiprocessing.get_context("spawn").Process(target=Point)
+            child.start()
+            child.join()
+            print(child.exitcode, input())
+            import torch
+            x = torch.tensor([1.0], device="{device}")
+            threading.Thread(target=late).start()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.raise_signal(signal.SIGINT)
+    """)
+    done = python(tmp_path, *RUN, "--device", device.type, name, stdin="typed\n")
+    assert (done.returncode, done.stdout) == (-signal.SIGINT, "0 typed\nPoint\n"), done.stderr
+    traceback, report = done.stderr.split("\nxpu_extension:\n")
+    assert traceback.partition("Traceback")[2].count('File "') == 1 and "KeyboardInterrupt" in traceback
+    assert ["add.Tensor", "1", "0"] in [line.split() for line in report.splitlines()]
+
+
+def test_each_rank_reports_under_torchrun(script, tmp_path, device):
+    name = script(f"import torch; x = torch.ones(4, device='{device}'); x + x")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = python(tmp_path, *torchrun, *RUN, "--device", device.type, name)
+    assert done.returncode == 0, done.stderr
+    assert [done.stderr.count(text) for text in ("rank 0 of 2:", "rank 1 of 2:", "add.Tensor")] == [1, 1, 2]
+
+
+@pytest.mark.gpu
+def test_a_program_can_fork_before_it_uses_the_gpu(script, tmp_path, device):
+    if device.type != "cuda":
+        pytest.skip("only CUDA is started late")
+    name = script("""
+        import multiprocessing, torch
+
+        def use_the_gpu():
+            x = torch.ones(4, device="cuda")
+            assert (x + x).tolist() == [2.0] * 4
+
+        assert not torch.cuda.is_initialized()
+        child = multiprocessing.get_context("fork").Process(target=use_the_gpu)
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+        use_the_gpu()
+    """)
+    done = python(tmp_path, *RUN, "--strict", name)
+    assert done.returncode == 0 and "add.Tensor" in done.stderr, done.stderr
+
+
+def test_help_does_not_import_triton(tmp_path):
+    code = "import sys, xpu_extension.__main__ as m; m.make_parser().print_help(); sys.exit('triton' in sys.modules)"
+    done = python(tmp_path, "-c", code)
+    assert done.returncode == 0 and "Run a script" in done.stdout, done.stderr
