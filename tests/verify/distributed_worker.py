@@ -1,0 +1,96 @@
+"""What each rank of test_distributed.py runs. It leaves its hits in the folder given as its argument."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.verify.small_model import EVERYTHING, assert_served, build
+from xpu_extension import disable, enable, use_open_triton
+
+STEPS = 2
+
+
+def ddp(model, mesh):
+    return DistributedDataParallel(model)
+
+
+def fsdp2(model, mesh):
+    fully_shard(model.mixer, mesh=mesh, reshard_after_forward=True)
+    return fully_shard(model, mesh=mesh)
+
+
+def tensor_parallel(model, mesh):
+    plan = {
+        "mixer.up": ColwiseParallel(use_local_output=False),
+        "mixer.down": RowwiseParallel(),
+        "head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+        "norm": SequenceParallel(),
+    }
+
+    def shard_the_sequence(module, args):
+        return DTensor.from_local(args[0], mesh, [Replicate()]).redistribute(mesh, [Shard(1)])
+
+    model.norm.register_forward_pre_hook(shard_the_sequence)
+    return parallelize_module(model, mesh, plan)
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def hits_under(parallelize, mesh, device):
+    """Asserts that the losses, the last gradients and the weights are those of the same run on PyTorch's kernels."""
+
+    def train(model, x, labels):
+        model, losses = parallelize(model, mesh), []
+        # The foreach kernels refuse a mix of DTensors and plain tensors.
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            loss = model(x, labels)
+            loss.backward()
+            optimizer.step()
+            losses.append(whole(loss))
+        return losses, [(whole(parameter), whole(parameter.grad)) for parameter in model.parameters()]
+
+    batch_seed = 0 if parallelize is tensor_parallel else dist.get_rank()
+    runs = [build(device, batch_seed) for _ in range(3)]
+    native = train(*runs[0])
+    with use_open_triton(device=device.type, strict=True) as block_report:
+        in_a_block = train(*runs[1])
+    # This also reaches the process group's own threads, which call `copy_`.
+    default_report = enable(device=device.type, strict=True)
+    by_default = train(*runs[2])
+    disable()
+    for ours, report in (in_a_block, block_report), (by_default, default_report):
+        assert_served(report, EVERYTHING)
+        torch.testing.assert_close(ours, native)
+    return dict(block_report.hits)
+
+
+def main(device_type, folder):
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device = torch.device("cpu") if device_type == "cpu" else torch.device(device_type, rank)
+    if device_type != "cpu":
+        torch.accelerator.set_device_index(rank)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
+    mesh = init_device_mesh(device_type, (ranks,))
+    for parallelize in (ddp, fsdp2, tensor_parallel):
+        hits = hits_under(parallelize, mesh, device)
+        Path(folder, f"{parallelize.__name__}-{rank}.json").write_text(json.dumps(hits))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
