@@ -241,7 +241,9 @@ class Plan:
         self.buffers.append(buffer)
         return buffer
 
-    def launch(self, kernel: Any, programs: int, *arguments: Any, threads: int, fuse_multiply_add: bool = True) -> None:
+    def launch(
+        self, kernel: Any, programs: int, *arguments: Any, threads: int = 128, fuse_multiply_add: bool = True
+    ) -> None:
         """Kernels take a 1-D grid and split the program number themselves, because the other axes are short."""
         device = self.device
         if programs > device.max_programs:

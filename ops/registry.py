@@ -30,9 +30,22 @@ class Op:
     namespace: str = "aten"
     standalone: bool = False
     """Users call it by name and so ask for our kernel. On a GPU it needs no block."""
+    function: Callable[..., Any] | None = None
+    """A user's plain function, which is called in place of any plan."""
+    device_type: str | None = None
+    """The only one that it is served on."""
+    registered_by: str | None = None
+    """The module of a user's kernel."""
+    replaces: "Op | None" = None
+    """The built-in op that a user's has taken the place of."""
 
 
 OPS: dict[str, Op] = {}
+
+
+def op_for(overload: str, device_type: str) -> Op | None:
+    op = OPS.get(overload)
+    return op.replaces if op and op.device_type not in (None, device_type) else op
 
 
 def register(overload: str, *names: str, **options: Any) -> Callable[[P], P]:

@@ -14,19 +14,21 @@ from . import _blocks, _registration
 from ._backend import Unavailable, choose_backend, device_type
 from ._blocks import Block
 from ._budget import Budget
+from ._checking import Checker
 from ._private.torch_api import decorate_with_context, hide_from_dynamo
 from ._problems import StrictError, warn_once
 from ._report import Report
-from ._selection import Names, select
+from ._selection import Names, Selection, select
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Options(NamedTuple):
     enabled: bool
-    overloads: frozenset[str]
+    overloads: Selection
     device: str | None
     strict: bool
+    check: bool
 
 
 def _open(options: _Options) -> tuple[Block, Report]:
@@ -40,8 +42,9 @@ def _open(options: _Options) -> tuple[Block, Report]:
         warn_once(cause.consequence)
         return Block(), Report(note=cause.consequence)
     budget = Budget() if backend.interpreted and options.device is None else None
-    block = Block(backend, options.overloads, options.strict, budget)
-    return block, Report(_registration.acquire(backend, options.strict).attach(block))
+    block = Block(backend, options.overloads, options.strict, budget, Checker() if options.check else None)
+    totals = _registration.acquire(backend, options.strict).attach(block)
+    return block, Report(totals, "", block.checker.findings if block.checker else None)
 
 
 def _release(block: Block) -> None:
@@ -92,6 +95,7 @@ def use_open_triton(
     exclude: Names = None,
     device: str | torch.device | None = None,
     strict: bool = False,
+    check: bool = False,
 ) -> _Context:
     """Run PyTorch ops on Triton kernels inside a `with` block or a decorated function. Entering gives a `Report`.
 
@@ -104,13 +108,14 @@ def use_open_triton(
         device: The type of device whose tensors are served. By default the accelerator, or without one the CPU.
             "cpu" runs the kernels in Triton's interpreter, which is for checking and not for speed.
         strict: Raise `StrictError` when a valid call is unsupported or a kernel fails to build.
+        check: Also run each served call on PyTorch's kernel, and report any mismatch. This is slow.
     """
     if enabled not in (True, False):
         raise TypeError(
             f"enabled must be True or False, not {enabled!r}. "
             "As a decorator write @use_open_triton(), and name ops with include=."
         )
-    return _Context(_Options(enabled, select(include, exclude), device_type(device), strict))
+    return _Context(_Options(enabled, select(include, exclude), device_type(device), strict, check))
 
 
 _default_lock = threading.Lock()
@@ -125,10 +130,15 @@ def _set_default(block: Block) -> None:
 
 @hide_from_dynamo
 def enable(
-    *, include: Names = None, exclude: Names = None, device: str | torch.device | None = None, strict: bool = False
+    *,
+    include: Names = None,
+    exclude: Names = None,
+    device: str | torch.device | None = None,
+    strict: bool = False,
+    check: bool = False,
 ) -> Report:
     """Turn the overrides on for every thread, wherever no block says otherwise. Replaces an earlier `enable`."""
-    block, report = _open(_Options(True, select(include, exclude), device_type(device), strict))
+    block, report = _open(_Options(True, select(include, exclude), device_type(device), strict, check))
     _set_default(block)
     return report
 

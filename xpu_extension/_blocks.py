@@ -12,19 +12,22 @@ from typing import TYPE_CHECKING
 
 from ._private.torch_api import read_thread_state, write_thread_state
 from ._report import Outcome
+from ._selection import Selection
 
 if TYPE_CHECKING:
     from ._backend import Backend
     from ._budget import Budget
+    from ._checking import Checker
 
 
 @dataclass(slots=True, eq=False)
 class Block:
     backend: Backend | None = None
     """None if the block turns the overrides off."""
-    overloads: frozenset[str] = frozenset()
+    overloads: Selection = field(default_factory=Selection)
     strict: bool = False
     budget: Budget | None = None
+    checker: Checker | None = None
     closed: bool = False
     cpp_state: object = None
     """The C++ launcher's settings and counts. It reads this slot and `closed` from memory, without the GIL."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,7 @@ class Signature:
         arguments = schema_of(self.overload).arguments
         self.positions = {argument.name: position for position, argument in enumerate(arguments)}
         self.defaults = [argument.default_value for argument in arguments]
+        self._keywords = [argument.name for argument in arguments if argument.kwarg_only]
         self._may_be_empty = [argument.name in op.may_be_empty for argument in arguments]
         self.roles = [
             Role.CONSTANT if argument.name in op.keyed else _ROLES.get(_unwrapped(str(argument.type)), Role.CONSTANT)
@@ -66,6 +67,11 @@ class Signature:
         for name, value in kwargs.items():
             values[self.positions[name]] = value
         return values
+
+    def spread(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The reverse of `complete`."""
+        count = len(values) - len(self._keywords)
+        return values[:count], dict(zip(self._keywords, values[count:], strict=True))
 
     def inputs(self, values: Sequence[Any]) -> list[Input]:
         """The tensors and run-time scalars of a call. A plan's slots number them in this order."""
@@ -95,28 +101,46 @@ class Signature:
 
     def plan_call(self, values: Sequence[Any], device_type: str) -> tuple[Plan, torch.device]:
         """Plan the call for the device that it runs on, which is returned too."""
-        for value in values:
-            for item in value if isinstance(value, list) else (value,):
-                if isinstance(item, torch.Tensor) and (place := item.device).type == device_type:
-                    return self.plan(values, describe_device(place), place), place
+        for tensor in _tensors_in(values):
+            if (place := tensor.device).type == device_type:
+                return self.plan(values, describe_device(place), place), place
         raise Decline("no tensor on the device")
+
+    def require_plain(self, values: Sequence[Any]) -> None:
+        """Raises `Decline` unless each tensor's memory holds its values."""
+        for tensor in _tensors_in(values):
+            self._require_plain(tensor)
+
+    def _require_plain(self, tensor: torch.Tensor) -> None:
+        if not has_memory(tensor) and not tensor.is_meta and tensor.numel():
+            raise Decline(_LAZY)
+        if self.view_flags and self.view_flags(tensor):
+            raise Unsupported("named tensor") if has_names and has_names(tensor) else Decline(_LAZY)
 
     def _describe(self, value: Any, slot: int, place: torch.device, may_be_empty: bool) -> Tensor | Scalar:
         if not isinstance(value, torch.Tensor):
             return Scalar(slot, number_dtype(value), wrapped=True)
         shape, address = value.shape, value.data_ptr()
-        if 0 in shape:
-            if not may_be_empty:
-                raise Decline("empty tensor")
-        elif not (address or value.is_meta):
-            raise Decline(_LAZY)
-        if self.view_flags and self.view_flags(value):
-            raise Unsupported("named tensor") if has_names and has_names(value) else Decline(_LAZY)
+        if 0 in shape and not may_be_empty:
+            raise Decline("empty tensor")
+        self._require_plain(value)
         if value.device == place:
             return Tensor(slot, value.dtype, shape, value.stride(), address % VECTOR_BYTES == 0)
         if shape or not value.is_cpu:
             raise Decline("tensors on different devices")
         return Scalar(slot, value.dtype, wrapped=False)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """A zero tensor has its offset for an address, and so has one whose storage was freed, as FSDP does."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize  # type: ignore[operator]
+
+
+def _tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        for item in value if isinstance(value, list) else (value,):
+            if isinstance(item, torch.Tensor):
+                yield item
 
 
 def _unwrapped(name: str) -> str:

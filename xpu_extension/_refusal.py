@@ -16,11 +16,11 @@ class Refusal(NamedTuple):
     """The message that strict mode raises, unless the call was declined on purpose."""
 
 
-def refusal_for(overload: str, error: Exception) -> Refusal:
-    """`error` came from planning the call or from building its kernels."""
+def refusal_for(overload: str, error: Exception, failure: str = "failed to build") -> Refusal:
+    """`error` came from planning the call, from building its kernels, or from a user's function."""
     opening = f"xpu_extension: {overload} cannot run on Triton:"
     if isinstance(error, Decline):
         return Refusal(str(error), f"{opening} {error}" if isinstance(error, Unsupported) else None)
     cause = describe(error)
-    warn_once(f"a kernel for {overload} failed to build, so PyTorch's runs instead. {cause}", cause)
-    return Refusal("kernel failed to build", f"{opening} its kernel failed to build. {cause}")
+    warn_once(f"a kernel for {overload} {failure}, so PyTorch's runs instead. {cause}", cause)
+    return Refusal(f"kernel {failure}", f"{opening} its kernel {failure}. {cause}")

@@ -13,6 +13,7 @@ import torch
 from ._backend import Backend
 from ._launchers.choice import Launcher, choose_launcher
 from ._private.torch_api import destroy_library, has_kernel, hide_from_dynamo, is_only_thread
+from ._selection import forget_names
 from ._shortcuts import SHORTCUTS
 from ._shortcuts.routing import Shortcut
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 class _Registration:
     launcher: Launcher
     libraries: list[torch.library.Library]
+    installed: set[str]
     users: int = 0
 
 
@@ -59,6 +61,24 @@ def launchers() -> list[Launcher]:
         return [registration.launcher for registration in _registrations.values()]
 
 
+def replace_op(overload: str, op: Op | None) -> None:
+    """Change what serves an overload, in open blocks too. None leaves it to PyTorch."""
+    from .ops import OPS
+
+    with _lock:
+        if op is None:
+            del OPS[overload]
+        else:
+            OPS[overload] = op
+        forget_names()
+        for backend, registration in _registrations.items():
+            if overload in registration.installed:
+                registration.launcher.update(overload)
+            elif op is not None and _reaches(op, backend):
+                registration.libraries += _install(registration.launcher, [op])
+                registration.installed.add(overload)
+
+
 def serve_standalone_ops(backend: Backend) -> None:
     """On a GPU these run their kernels with or without a block, so they are installed for good."""
     from .ops import OPS
@@ -80,27 +100,25 @@ def _launcher_for(backend: Backend, strict: bool) -> Launcher:
 
 
 def _register(backend: Backend, launcher: Launcher) -> _Registration:
-    libraries = _install(launcher, _ops_for(backend), SHORTCUTS)
-    registration = _registrations[backend] = _Registration(launcher, libraries)
+    from .ops import OPS
+
+    ops = [op for op in OPS.values() if _reaches(op, backend)]
+    libraries = _install(launcher, ops, SHORTCUTS)
+    registration = _registrations[backend] = _Registration(launcher, libraries, {op.overload for op in ops})
     return registration
 
 
-def _ops_for(backend: Backend) -> list[Op]:
+def _reaches(op: Op, backend: Backend) -> bool:
     """An op that PyTorch has no kernel for on this device, such as cuDNN's on the CPU, is never called there."""
-    from .ops import OPS
-
-    ops = []
-    for op in OPS.values():
-        if op.standalone and not backend.interpreted:
-            continue
-        if not has_kernel(op.namespace, op.overload, backend.dispatch_key):
-            if op.stand_in is None:
-                continue
-            # A backward pass may need it long after the last block, so it is never removed.
-            _stand_ins.append(torch.library.Library(op.namespace, "IMPL"))
-            _stand_ins[-1].impl(op.overload, hide_from_dynamo(op.stand_in), backend.dispatch_key)
-        ops.append(op)
-    return ops
+    if op.standalone and not backend.interpreted:
+        return False
+    if has_kernel(op.namespace, op.overload, backend.dispatch_key):
+        return True
+    if op.stand_in is not None:
+        # A backward pass may need it long after the last block, so it is never removed.
+        _stand_ins.append(torch.library.Library(op.namespace, "IMPL"))
+        _stand_ins[-1].impl(op.overload, hide_from_dynamo(op.stand_in), backend.dispatch_key)
+    return op.stand_in is not None
 
 
 def _install(launcher: Launcher, ops: Sequence[Op], shortcuts: Sequence[Shortcut] = ()) -> list[torch.library.Library]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ._checking import Findings, Mismatch
 from ._selection import counted_under
 
 Outcome = str | tuple[str, str]
@@ -77,8 +78,8 @@ class Report:
 
     __module__ = "xpu_extension"
 
-    def __init__(self, totals: Totals = dict, note: str = "") -> None:
-        self._totals, self._note = totals, note
+    def __init__(self, totals: Totals = dict, note: str = "", findings: Findings | None = None) -> None:
+        self._totals, self._note, self._findings = totals, note, findings
         self._counters: dict[type, Counter[Any]] = {}
 
     @property
@@ -91,6 +92,11 @@ class Report:
         """Calls left to PyTorch, by (overload, reason)."""
         return self._counter(tuple)
 
+    @property
+    def mismatches(self) -> list[Mismatch]:
+        """With `check=True`, the kinds of call whose results differed from PyTorch's."""
+        return list(self._findings.mismatches.values()) if self._findings else []
+
     def _counter(self, kind: type) -> Counter[Any]:
         if (counter := self._counters.get(kind)) is None:
             counter = self._counters.setdefault(kind, _LiveCounter.following(self._totals, kind))
@@ -99,7 +105,7 @@ class Report:
 
     def __reduce__(self) -> tuple[Any, ...]:
         totals: dict[Any, int] = dict([*self.hits.items(), *self.fallbacks.items()])
-        return Report, (totals.copy, self._note)
+        return Report, (totals.copy, self._note, self._findings)
 
     def __repr__(self) -> str:
         hits, fallbacks = dict(self.hits), dict(self.fallbacks)
@@ -111,4 +117,4 @@ class Report:
         rows.append(("total", str(sum(hits.values())), str(sum(fallbacks.values())), ""))
         name, ours, native = (max(len(row[column]) for row in rows) for column in range(3))
         lines = [f"{row[0]:<{name}}  {row[1]:>{ours}}  {row[2]:>{native}}  {row[3]}".rstrip() for row in rows]
-        return "\n".join([*lines, self._note] if self._note else lines)
+        return "\n".join([*lines, *map(str, filter(None, (self._note, self._findings)))])

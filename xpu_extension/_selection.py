@@ -3,8 +3,21 @@
 import difflib
 import functools
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The overloads that a block serves. Without `include`, that takes in those that are registered later."""
+
+    listed: frozenset[str] = frozenset()
+    inverted: bool = False
+    """The listed ones are those that it does not serve."""
+
+    def __contains__(self, overload: str) -> bool:
+        return (overload in self.listed) != self.inverted
 
 
 @functools.cache
@@ -19,9 +32,9 @@ def _overloads_by_name() -> dict[str, frozenset[str]]:
     return table
 
 
-@functools.cache
-def all_overloads() -> frozenset[str]:
-    return frozenset().union(*_overloads_by_name().values())
+def forget_names() -> None:
+    """After the registry has changed."""
+    _overloads_by_name.cache_clear()
 
 
 @functools.cache
@@ -43,10 +56,20 @@ def counted_under(name: object) -> list[str]:
     return [op.overload for op in OPS.values() if name in op.names and not op.backward]
 
 
-def select(include: Names, exclude: Names) -> frozenset[str]:
+def select(include: Names, exclude: Names) -> Selection:
     """A call of a standalone op asks for its kernel, so `include` need not name it."""
-    chosen = all_overloads() if include is None else _resolve(include, "include") | _standalone_overloads()
-    return chosen if exclude is None else chosen - _resolve(exclude, "exclude")
+    included = None if include is None else _resolve(include, "include") | _standalone_overloads()
+    excluded = frozenset() if exclude is None else _resolve(exclude, "exclude")
+    return Selection(excluded, inverted=True) if included is None else Selection(included - excluded)
+
+
+def plain_name(name: str) -> str:
+    return name.removeprefix("aten::").removeprefix("aten.").removesuffix(".default")
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(difflib.get_close_matches(name, names) or difflib.get_close_matches(name, names, cutoff=0))
 
 
 def _resolve(names: str | Iterable[str], argument: str) -> frozenset[str]:
@@ -55,11 +78,10 @@ def _resolve(names: str | Iterable[str], argument: str) -> frozenset[str]:
     for name in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
         if not isinstance(name, str):
             raise TypeError(f"{argument} takes op names such as 'add' or 'add.Tensor', not {name!r}")
-        plain = name.removeprefix("aten::").removeprefix("aten.").removesuffix(".default")
-        if plain not in table:
-            nearest = difflib.get_close_matches(plain, table) or difflib.get_close_matches(plain, table, cutoff=0)
+        if (plain := plain_name(name)) not in table:
             raise ValueError(
-                f"{argument}: unknown op {name!r}. Nearest: {', '.join(nearest)}. See xpu_extension.registered_ops()."
+                f"{argument}: unknown op {name!r}. Nearest: {nearest(plain, table)}. "
+                "See xpu_extension.registered_ops()."
             )
         overloads |= table[plain]
     return overloads

@@ -5,6 +5,8 @@ import torch
 
 import xpu_extension
 from tests import launchers
+from xpu_extension import extend
+from xpu_extension.ops import OPS
 
 pytest.register_assert_rewrite("tests.verify.compare")
 
@@ -46,3 +48,12 @@ def enable(device):
 @pytest.fixture
 def x(device):
     return torch.ones(4, 8, device=device)
+
+
+@pytest.fixture
+def registry():
+    """Undoes what the test registers."""
+    yield
+    for op in list(OPS.values()):
+        if op.registered_by:
+            extend.unregister(op.overload)

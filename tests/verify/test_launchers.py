@@ -15,6 +15,7 @@ from tests.verify.compare import assert_identical, default_dtype, each
 from tests.verify.inputs import replicate
 from xpu_extension import _api
 from xpu_extension._planning import MAX_PLANS
+from xpu_extension._selection import Selection
 from xpu_extension.ops import OPS
 from xpu_extension.ops.language import jit, tl
 from xpu_extension.ops.plan import Decline, contiguous_strides
@@ -117,7 +118,7 @@ def test_lists_and_keyed_scalars_need_nothing_of_the_launcher(name, block, devic
 
     x = torch.arange(7.0, device=device)
     calls = [lambda: torch.cat([x, x[1:4]]), lambda: torch.cat([x, x[1:4], x]), lambda: x**2, lambda: x**3]
-    with mock.patch.dict(OPS, clear=True), mock.patch.object(_api, "select", lambda *names: frozenset(OPS)):
+    with mock.patch.dict(OPS, clear=True), mock.patch.object(_api, "select", lambda *names: Selection(inverted=True)):
         register("cat")(cat)
         register("pow.Tensor_Scalar", keyed=("exponent",))(power)
         with using(new_launcher(name, device.type)), block(strict=True) as report:

@@ -5,7 +5,6 @@ import importlib.metadata
 import os
 import platform
 import shutil
-import sysconfig
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ import torch
 
 from .._backend import Backend, Unavailable, choose_backend
 from .._launchers import cpp_build
-from .._launchers.choice import VARIABLE
+from .._launchers.choice import VARIABLE, cpp_obstacle
 from .._problems import describe
 
 
@@ -98,8 +97,6 @@ def _headers_advice() -> str:
 
 
 def _launcher(backend: Backend) -> _Fact:
-    from .._private.triton_api import driven_target
-
     forced = os.environ.get(VARIABLE) or None
     if forced not in (None, "python", "cpp"):
         return _Fact("launcher", f"none, since {VARIABLE} is {forced!r}", f"Unset {VARIABLE}, or use python or cpp.")
@@ -107,8 +104,8 @@ def _launcher(backend: Backend) -> _Fact:
         return _Fact("launcher", "Python")
     if forced == "python":
         return _Fact("launcher", f"Python, chosen by {VARIABLE}")
-    if driven_target() != "cuda" or not torch.version.cuda or sysconfig.get_config_var("Py_GIL_DISABLED"):
-        return _Fact("launcher", "Python, since the C++ one needs an NVIDIA GPU and a Python with the GIL")
+    if obstacle := cpp_obstacle():
+        return _Fact("launcher", f"Python, and not C++: {obstacle}")
     if os.path.exists(cpp_build.library_path()):
         return _Fact("launcher", "C++, built")
     try:

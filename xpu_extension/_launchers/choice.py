@@ -28,6 +28,9 @@ class Launcher(Protocol):
 
     def install(self, overload: str, library: torch.library.Library) -> None: ...
 
+    def update(self, overload: str) -> None:
+        """Follow a change in the registry."""
+
     def attach(self, block: Block) -> Totals:
         """Prepare to serve the block. Returns what reads its counts."""
 
@@ -60,20 +63,26 @@ def _python_launcher(backend: Backend) -> Launcher:
     return PythonLauncher(backend)
 
 
+def cpp_obstacle() -> str | None:
+    """Why the C++ launcher is of no use here, whether or not it can be built."""
+    from .._private.triton_api import driven_target
+
+    # Other vendors' chips also call themselves "cuda" in PyTorch.
+    if (target := driven_target()) != "cuda" or not torch.version.cuda:
+        return f"it launches on NVIDIA GPUs only, and Triton's back end is {target!r}"
+    return "it does not support free-threaded Python" if sysconfig.get_config_var("Py_GIL_DISABLED") else None
+
+
 @functools.cache
 def _cpp_launcher(backend: Backend) -> Launcher | str:
     """The launcher, or why there is none."""
-    from .._private.triton_api import driven_target
     from .cpp import CppLauncher
     from .cpp_build import BuildError, load_launcher
     from .cuda_driver import CudaDriver
 
     try:
-        # Other vendors' chips also call themselves "cuda" in PyTorch.
-        if (target := driven_target()) != "cuda" or not torch.version.cuda:
-            return f"it launches on NVIDIA GPUs only, and Triton's back end is {target!r}"
-        if sysconfig.get_config_var("Py_GIL_DISABLED"):
-            return "it does not support free-threaded Python"
+        if obstacle := cpp_obstacle():
+            return obstacle
         driver = CudaDriver()
         return CppLauncher(backend, load_launcher(), driver)
     except Exception as error:

@@ -5,27 +5,33 @@ from __future__ import annotations
 import functools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from .._backend import Backend
-from .._blocks import Block
+from .._blocks import Block, current
 from .._planning import MAX_PLANS, Signature
 from .._private.torch_api import THREAD_STATE_KEY, hide_from_dynamo, native_library, without_torch_function
 from .._problems import StrictError
-from .._refusal import OUT_OF_RANGE, OVERLAP, refusal_for
+from .._refusal import OUT_OF_RANGE, OVERLAP, Refusal, refusal_for
 from .._report import Outcome, Totals
 from ..ops import OPS
 from ..ops.plan import Number, Plan, Tensor
+from ..ops.registry import Op, op_for
 from .cuda_driver import CudaDriver
+from .functions import call_function
 from .variant import split
 
 # `Source` in csrc/plan.h.
 _NUMBER, _POINTER = 0, 1
 _SCALAR = {"i64": 2, "fp32": 3, "fp64": 4}
+# `Means` in csrc/launcher.cpp.
+_NOTHING, _PLANS, _FUNCTION = range(3)
+# Outcomes kept back for ops, whatever number of reasons users' planners give.
+_RESERVED_OUTCOMES = 256
 
 
 class CppLauncher:
@@ -37,13 +43,31 @@ class CppLauncher:
         self._lock = threading.Lock()
         self._hits = functools.lru_cache(maxsize=64)(lambda overloads: list(map(self._number, overloads)))
         module.connect(THREAD_STATE_KEY, vars(Block)["closed"], vars(Block)["cpp_state"], StrictError)
-        self.overrides = {name: self._override(Signature(op)) for name, op in OPS.items()}
+        self.overrides: dict[str, Any] = {}
+        self._followed: dict[str, Op | None] = {}
 
     def install(self, overload: str, library: torch.library.Library) -> None:
+        self.update(overload)
         self.overrides[overload].install(native_library(library))
 
+    def update(self, overload: str) -> None:
+        if overload not in self.overrides:
+            self.overrides[overload] = self._override(Signature(OPS[overload]))
+        op = op_for(overload, self.backend.type)
+        if op is self._followed.get(overload):
+            return
+        self._followed[overload] = op
+        if op is None:
+            self.overrides[overload].follow(_NOTHING, [], None, None)
+            return
+        signature = Signature(op)
+        means, method = (_FUNCTION, self._call) if op.function else (_PLANS, self._plan)
+        decide = functools.partial(method, signature, self._number(overload))
+        self.overrides[overload].follow(means, signature.roles, decide, functools.partial(_prepare_check, signature))
+
     def attach(self, block: Block) -> Totals:
-        block.cpp_state = self._module.new_block(self._hits(block.overloads), block.strict)
+        listed, inverted = self._hits(block.overloads.listed), block.overloads.inverted
+        block.cpp_state = self._module.new_block(listed, inverted, block.strict, block.checker is not None)
         return functools.partial(self._totals, block.cpp_state)
 
     def set_default(self, block: Block) -> None:
@@ -57,20 +81,19 @@ class CppLauncher:
     def _number(self, outcome: Outcome) -> int:
         with self._lock:
             if outcome not in self._outcomes and len(self._outcomes) == self._module.MAX_OUTCOMES:
-                raise RuntimeError("xpu_extension: too many distinct fallback reasons")
+                raise RuntimeError("xpu_extension: too many ops and fallback reasons")
             return self._outcomes.setdefault(outcome, len(self._outcomes))
 
     def _override(self, signature: Signature) -> Any:
         name = signature.op.overload
         outcomes = [self._number(outcome) for outcome in (name, (name, OUT_OF_RANGE), (name, OVERLAP))]
         packet, _, overload = name.partition(".")
-        planner = functools.partial(self._plan, signature, outcomes[0])
         without_block = None
         if signature.op.standalone and not self.backend.interpreted:
-            without_block = self._module.new_block(outcomes[:1], False)
+            without_block = self._module.new_block(outcomes[:1], False, False, False)
         return self._module.Override(
             *(f"{signature.op.namespace}::{packet}", overload, self.backend.type, self._driver.addresses),
-            *(signature.roles, outcomes, MAX_PLANS, planner, without_block),
+            *(len(signature.roles), outcomes, MAX_PLANS, without_block),
         )
 
     @hide_from_dynamo
@@ -81,8 +104,25 @@ class CppLauncher:
                 plan, place = signature.plan_call(values, self.backend.type)
             return hit, pack(plan, -1 if place.index is None else place.index, self._driver), None
         except Exception as error:
-            refusal = refusal_for(signature.op.overload, error)
-            return self._number((signature.op.overload, refusal.reason)), None, refusal.strict_error
+            return self._refused(signature, refusal_for(signature.op.overload, error))
+
+    @hide_from_dynamo
+    def _call(self, signature: Signature, hit: int, values: Sequence[Any]) -> tuple[int, Any, str | None]:
+        """As `_plan`, with the function's results in place of a plan."""
+        result = call_function(signature, values)
+        return self._refused(signature, result) if type(result) is Refusal else (hit, result, None)
+
+    def _refused(self, signature: Signature, refusal: Refusal) -> tuple[int, None, str | None]:
+        outcome = signature.op.overload, refusal.reason
+        if outcome not in self._outcomes and len(self._outcomes) >= self._module.MAX_OUTCOMES - _RESERVED_OUTCOMES:
+            outcome = signature.op.overload, "other reasons"
+        return self._number(outcome), None, refusal.strict_error
+
+
+@hide_from_dynamo
+def _prepare_check(signature: Signature, values: Sequence[Any]) -> Callable[[Any], None] | None:
+    checker = current().checker
+    return checker.prepare(signature, values) if checker else None
 
 
 def pack(plan: Plan, index: int, driver: CudaDriver) -> tuple[Any, ...]:

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from .._planning import Role, Signature
+from .._planning import Role, Signature, has_memory
 from ..ops.plan import VECTOR_BYTES
 
 _NOT_TENSORS = frozenset([type(None), bool, int, float, complex])
+_ANY_OFFSET = 2**40
+"""An address above this is no bare offset, which saves asking."""
 
 
 def key_readers(signature: Signature) -> list[Callable[[Any], Hashable]]:
@@ -18,7 +20,7 @@ def key_readers(signature: Signature) -> list[Callable[[Any], Hashable]]:
         if type(value) in _NOT_TENSORS:
             return type(value)
         address = value.data_ptr()
-        aligned = address % VECTOR_BYTES == 0 if address else None
+        aligned = address % VECTOR_BYTES == 0 if address > _ANY_OFFSET or has_memory(value) else None
         return value.dtype, value.shape, value.stride(), value.get_device(), aligned, flags and flags(value)
 
     def tensors(values: list[torch.Tensor]) -> Hashable:

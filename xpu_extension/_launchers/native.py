@@ -1,7 +1,8 @@
 """Calling PyTorch's own kernel from inside an override."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,16 @@ class _ThreadState(threading.local):
 
 
 state = _ThreadState()
+
+
+@contextlib.contextmanager
+def standing_aside() -> Iterator[None]:
+    """For code that an override runs: the ops that it calls stay native, as in a fallback."""
+    state.falling_back = True
+    try:
+        yield
+    finally:
+        state.falling_back = False
 
 
 class NativeKernel:

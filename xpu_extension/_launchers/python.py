@@ -18,10 +18,12 @@ from .._private.torch_api import hide_from_dynamo, without_torch_function
 from .._problems import StrictError
 from .._refusal import Refusal, refusal_for
 from .._report import Totals
+from .._selection import Selection
 from ..ops import OPS
-from ..ops.registry import Op
+from ..ops.registry import Op, op_for
+from .functions import call_function
 from .keys import key_readers
-from .native import NativeKernel, state
+from .native import NativeKernel, standing_aside, state
 from .replay import Replay, build_replay
 
 _default_dtype = torch.get_default_dtype
@@ -33,10 +35,11 @@ class PythonLauncher:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.overrides = {name: Override(op, self) for name, op in OPS.items()}
+        self.overrides: dict[str, Override] = {}
         self._warned = False
 
     def install(self, overload: str, library: torch.library.Library) -> None:
+        self.update(overload)
         # The dispatcher warns of the first override only. Changing the filters each time would repeat other warnings.
         with contextlib.ExitStack() as stack:
             if not self._warned:
@@ -44,6 +47,11 @@ class PythonLauncher:
                 warnings.filterwarnings("ignore", "Warning only once for all operators", UserWarning)
             self.overrides[overload].install(library)
         self._warned |= OPS[overload].namespace == "aten"
+
+    def update(self, overload: str) -> None:
+        if overload not in self.overrides:
+            self.overrides[overload] = Override(OPS[overload], self)
+        self.overrides[overload].follow(op_for(overload, self.backend.type))
 
     def attach(self, block: Block) -> Totals:
         block.counts, block.launcher = defaultdict(int), self
@@ -65,11 +73,19 @@ class Override:
         self.launcher, self.backend = launcher, launcher.backend
         self._without_block = None
         if op.standalone and not self.backend.interpreted:
-            self._without_block = Block(self.backend, frozenset([self.name]))
+            self._without_block = Block(self.backend, Selection(frozenset([self.name])))
             launcher.attach(self._without_block)
-        self.signature = Signature(op)
-        self._readers = key_readers(self.signature)
+        self._op: Op | None = None
         self._plans: dict[Hashable, _Served | Refusal] = {}
+        self.follow(op)
+
+    def follow(self, op: Op | None) -> None:
+        """None passes every call on."""
+        if op is not None and op is not self._op:
+            self.signature = Signature(op)
+            self._readers = key_readers(self.signature)
+            self.forget_plans()
+        self._op = op
 
     def install(self, library: torch.library.Library) -> None:
         self._native = NativeKernel(self.signature, self.backend.dispatch_key)
@@ -85,19 +101,32 @@ class Override:
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         deciding = current()
         block = deciding if deciding.launcher is self.launcher else self._without_block
-        if block is None or state.falling_back:
+        if block is None or self._op is None or state.falling_back:
             return self._native(args, kwargs)
         if self.name not in block.overloads:
             return self._native.fall_back(args, kwargs)
+        if self._op.function:
+            with standing_aside():
+                outcome = call_function(self.signature, self.signature.complete(args, kwargs))
+            if type(outcome) is Refusal:
+                return self._fall_back(block, outcome, args, kwargs)
+            block.counts[self.name] += 1
+            return outcome
         values = self.signature.complete(args, kwargs) if kwargs else args
         key = (_default_dtype(), *map(_apply, self._readers, values))
         found = self._plans.get(key) or self._plan(key, self.signature.complete(args, kwargs))
         if type(found) is not _Served:
             return self._fall_back(block, found, args, kwargs)  # type: ignore[arg-type]
+        if block.checker:
+            with standing_aside():
+                judge = block.checker.prepare(self.signature, self.signature.complete(args, kwargs))
         result = found[0](*values) if block.budget is None else block.budget.run(*found, values)
         if type(result) is str:
             return self._fall_back(block, Refusal(result, None), args, kwargs)
         block.counts[self.name] += 1
+        if block.checker:
+            with standing_aside():
+                judge(result)
         return result
 
     def _plan(self, key: Hashable, values: Sequence[Any]) -> _Served | Refusal:

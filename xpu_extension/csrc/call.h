@@ -81,7 +81,8 @@ struct Call {
     // The key set holds the device type and the conjugate, negative, zero and named bits.
     auto keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
     auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-    int64_t alignment = address == 0 ? 0 : address % 16 == 0 ? 1 : 2;
+    // A tensor whose storage was freed, as FSDP does, has its offset for an address.
+    int64_t alignment = address == tensor.storage_offset() * tensor.itemsize() ? 0 : address % 16 == 0 ? 1 : 2;
     const int64_t rank = tensor.dim(), device = tensor.get_device() + 1;
     key.resize_for_overwrite(key.size() + 3 + 2 * rank);
     int64_t* word = key.end() - 3 - 2 * rank;

@@ -1,5 +1,6 @@
 // The boxed kernel registered for each op: find the call's plan, then replay it or fall back.
-// It knows nothing of any op, and enters Python only to plan a new kind of call. This mirrors _launchers/python.py.
+// It knows nothing of any op. It enters Python only to plan a new kind of call, to check one, or to call a user's
+// function. This mirrors _launchers/python.py.
 #include <optional>
 #include <unordered_map>
 
@@ -22,14 +23,20 @@ struct Decision {
   std::optional<std::string> strict_error;
 };
 
+enum class Means { kNothing, kPlans, kFunction };
+
+// What Python answers: the outcome, a plan or a function's results, and what strict mode raises.
+using Answer = std::tuple<size_t, py::object, std::optional<std::string>>;
+
 struct Override {
   c10::OperatorHandle op;
   c10::DeviceType device_type;
   Driver driver;
   std::vector<Role> roles;
   size_t hit, out_of_range, overlap, max_plans;
-  py::object planner;
   SharedBlock without_block;  // serves an op of our own where no block does
+  std::atomic<Means> means{Means::kNothing};
+  py::object planner, checker;  // the planner may be a function's caller instead
 
   // Held for a lookup or an insertion only, and never while waiting for the GIL.
   std::mutex mutex;
@@ -47,12 +54,20 @@ struct Override {
     return decision;
   }
 
-  std::shared_ptr<const Decision> ask_planner(const c10::IValue* arguments) {
-    py::gil_scoped_acquire gil;
+  py::list values_of(const c10::IValue* arguments) const {
     py::list values;
     for (size_t i = 0; i < roles.size(); i++) values.append(to_python(arguments[i], op.schema().arguments()[i]));
-    auto [outcome, plan, strict_error] =
-        planner(values).cast<std::tuple<size_t, py::object, std::optional<std::string>>>();
+    return values;
+  }
+
+  void forget_plans() {
+    std::lock_guard<std::mutex> lock(mutex);
+    decisions.clear();
+  }
+
+  std::shared_ptr<const Decision> ask_planner(const c10::IValue* arguments) {
+    py::gil_scoped_acquire gil;
+    auto [outcome, plan, strict_error] = planner(values_of(arguments)).cast<Answer>();
     auto decision = std::make_shared<Decision>(Decision{outcome, std::nullopt, std::move(strict_error)});
     if (!plan.is_none()) decision->plan.emplace(device_type, plan);
     return decision;
@@ -68,8 +83,9 @@ struct Kernel final : c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     SharedBlock block;
     if (!falling_back && Py_IsInitialized() && !(block = blocks.current())) block = self.without_block;
-    if (!block) return native.callBoxed(op, keys, stack);
+    if (!block || self.means == Means::kNothing) return native.callBoxed(op, keys, stack);
     if (!block->serves[self.hit]) return fall_back(op, keys, stack);
+    if (self.means == Means::kFunction) return call_function(*block, op, keys, stack);
 
     const size_t count = self.roles.size();
     const c10::IValue* arguments = stack->data() + stack->size() - count;
@@ -79,15 +95,54 @@ struct Kernel final : c10::OperatorKernel {
     if (const auto& plan = decision->plan) {
       outcome = !plan->in_range(call) ? self.out_of_range : !plan->is_apart(call) ? self.overlap : outcome;
       if (outcome == self.hit) {
-        Plan::Results results = plan->replay(self.driver, call);
+        Plan::Results results = block->checks ? checked(*plan, call, arguments) : plan->replay(self.driver, call);
         torch::jit::drop(*stack, count);
         for (at::Tensor& result : results) stack->emplace_back(std::move(result));
         return block->count(outcome);
       }
     }
-    block->count(outcome);
-    if (block->strict && decision->strict_error)
-      raise_strict(op, keys, c10::ArrayRef(arguments, count), *decision->strict_error);
+    refuse(*block, outcome, decision->strict_error, op, keys, stack);
+  }
+
+  Plan::Results checked(const Plan& plan, const Call& call, const c10::IValue* arguments) {
+    FallingBack scope;
+    py::gil_scoped_acquire gil;
+    py::object judge = self.checker(self.values_of(arguments));
+    Plan::Results results = plan.replay(self.driver, call);
+    py::list objects;
+    for (const at::Tensor& result : results) objects.append(torch::jit::toPyObject(result));
+    if (!judge.is_none()) judge(objects);
+    return results;
+  }
+
+  void call_function(BlockState& block, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     torch::jit::Stack* stack) {
+    const size_t count = self.roles.size();
+    size_t outcome;
+    std::optional<std::string> strict_error;
+    torch::jit::Stack results;
+    {
+      FallingBack scope;
+      py::gil_scoped_acquire gil;
+      py::object returned;
+      py::list values = self.values_of(stack->data() + stack->size() - count);
+      std::tie(outcome, returned, strict_error) = self.planner(values).cast<Answer>();
+      const auto& returns = op.schema().returns();
+      for (size_t i = 0; outcome == self.hit && i < returns.size(); i++) {
+        results.push_back(from_python(returns.size() == 1 ? returned : py::object(returned[py::int_(i)]), returns[i]));
+      }
+    }
+    if (outcome != self.hit) return refuse(block, outcome, strict_error, op, keys, stack);
+    torch::jit::drop(*stack, count);
+    for (c10::IValue& result : results) stack->push_back(std::move(result));
+    block.count(outcome);
+  }
+
+  void refuse(BlockState& block, size_t outcome, const std::optional<std::string>& strict_error,
+              const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    block.count(outcome);
+    if (block.strict && strict_error)
+      raise_strict(op, keys, torch::jit::last(*stack, self.roles.size()), *strict_error);
     fall_back(op, keys, stack);
   }
 
@@ -145,10 +200,12 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
     blocks.state_offset = offset_of(state);
     strict_error_type = strict_error.release().ptr();
   });
-  module.def("new_block", [](const std::vector<size_t>& hits, bool strict) {
+  module.def("new_block", [](const std::vector<size_t>& hits, bool inverted, bool strict, bool checks) {
     auto block = std::make_shared<BlockState>();
     for (size_t hit : hits) block->serves.set(hit);
+    if (inverted) block->serves.flip();
     block->strict = strict;
+    block->checks = checks;
     return py::capsule(new SharedBlock(block), [](void* held) { delete static_cast<SharedBlock*>(held); });
   });
   module.def("counts", [](py::handle state, size_t outcomes) {
@@ -160,28 +217,37 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
   // Never deleted, because a registration may outlive the Python object.
   py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override", py::module_local())
       .def(py::init([](const std::string& name, const std::string& overload, const std::string& device_type,
-                       std::array<uintptr_t, 5> functions, const std::vector<int>& roles,
-                       std::array<size_t, 3> outcomes, size_t max_plans, py::object planner, py::handle without_block) {
+                       std::array<uintptr_t, 5> functions, size_t arguments, std::array<size_t, 3> outcomes,
+                       size_t max_plans, py::handle without_block) {
         Driver driver;
         static_assert(sizeof driver == sizeof functions);
         std::memcpy(&driver, functions.data(), sizeof driver);
         auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
-        auto* made = new Override{
-            op,      c10::Device(device_type).type(), driver, {}, outcomes[0], outcomes[1], outcomes[2], max_plans,
-            planner, state_in(without_block.ptr())};
-        for (int role : roles) made->roles.push_back(static_cast<Role>(role));
-        return made;
+        return new Override{op,
+                            c10::Device(device_type).type(),
+                            driver,
+                            std::vector<Role>(arguments),
+                            outcomes[0],
+                            outcomes[1],
+                            outcomes[2],
+                            max_plans,
+                            state_in(without_block.ptr())};
       }))
+      .def("follow",
+           [](Override& self, int means, const std::vector<int>& roles, py::object planner, py::object checker) {
+             for (size_t i = 0; i < roles.size(); i++) self.roles.at(i) = static_cast<Role>(roles[i]);
+             self.planner = std::move(planner);
+             self.checker = std::move(checker);
+             self.forget_plans();
+             self.means = static_cast<Means>(means);
+           })
       .def("install", &install)
       .def("plan_count",
            [](Override& self) {
              std::lock_guard<std::mutex> lock(self.mutex);
              return self.decisions.size();
            })
-      .def("forget_plans", [](Override& self) {
-        std::lock_guard<std::mutex> lock(self.mutex);
-        self.decisions.clear();
-      });
+      .def("forget_plans", &Override::forget_plans);
 }
 
 }  // namespace xpu_extension

@@ -25,7 +25,8 @@ THPDtype* getTHPDtype(at::ScalarType);
 THPLayout* getTHPLayout(at::Layout);
 namespace jit {
 pybind11::object toPyObject(c10::IValue);
-}
+c10::IValue toIValue(pybind11::handle, const c10::TypePtr&, std::optional<int32_t>);
+}  // namespace jit
 namespace utils {
 PyObject* getTHPMemoryFormat(c10::MemoryFormat);
 }
@@ -78,6 +79,11 @@ inline py::object to_python(const c10::IValue& value, const c10::Argument& argum
     }
   }
   return torch::jit::toPyObject(value);
+}
+
+// A result as a Python kernel would return it.
+inline c10::IValue from_python(py::handle value, const c10::Argument& result) {
+  return torch::jit::toIValue(value, result.real_type(), std::nullopt);
 }
 
 inline c10::ScalarType scalar_type_of(py::handle dtype) {

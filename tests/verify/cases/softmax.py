@@ -68,6 +68,7 @@ WIDTHS = [
 ]
 
 DIMS = [
+    sized(PLAIN, (30, 5, 440), bfloat16, dim=1),
     *(sized(op, (100, 67), dim=0, edge=True) for op in BOTH),
     sized(PLAIN, (3, 21, 8, 16), bfloat16, dim=1),
     sized(LOG, (31, 2, 3), dim=-2),
