@@ -133,7 +133,7 @@ class Signature:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """A zero tensor has its offset for an address, and so has one whose storage was freed, as FSDP does."""
-    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize  # type: ignore[operator]
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
 def _tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
