@@ -24,7 +24,7 @@ def plan_hardswish(plan: extend.Plan, x: extend.Tensor) -> extend.Tensor:
 device, side = ("cuda", 4096) if torch.cuda.is_available() else ("cpu", 64)
 x = 4 * torch.randn(side, side, device=device)
 with xpu_extension.use_open_triton(device=device, check=True) as report:
-    for variant in (x, x.t(), x[1:, ::3], x.bfloat16(), x.double()):
+    for variant in (x, x.t(), x[1:, ::3], x.bfloat16(), x.half()):
         F.hardswish(variant)
 print(report)
 assert report.hits["hardswish"] == 5 and not report.mismatches

@@ -1,6 +1,8 @@
 """Running a user's program in this process as `python` would run it."""
 
+import atexit
 import builtins
+import contextlib
 import io
 import os
 import pkgutil
@@ -64,7 +66,15 @@ def become(program: Program, arguments: Sequence[str]) -> None:
     except BaseException as error:
         # Python itself reports it, and so ends with the right status, which after Ctrl-C is a signal.
         _hide_our_frames(error)
+        if isinstance(error, KeyboardInterrupt):
+            atexit.register(_recall_interrupt)
         raise
+
+
+def _recall_interrupt() -> None:
+    """Python forgets the interrupt when any later code evaluates a string, as a thread that compiles a kernel does."""
+    with contextlib.suppress(KeyboardInterrupt):
+        exec("raise KeyboardInterrupt")
 
 
 def _hide_our_frames(error: BaseException) -> None:

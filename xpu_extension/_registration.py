@@ -6,13 +6,13 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ._backend import Backend
 from ._launchers.choice import Launcher, choose_launcher
-from ._private.torch_api import destroy_library, has_kernel, hide_from_dynamo, is_only_thread
+from ._private.torch_api import destroy_library, forget_dispatch, has_kernel, hide_from_dynamo, is_only_thread
 from ._selection import forget_names
 from ._shortcuts import SHORTCUTS
 from ._shortcuts.routing import Shortcut
@@ -21,17 +21,21 @@ if TYPE_CHECKING:
     from .ops.registry import Op
 
 
+class _Library(NamedTuple):
+    handle: torch.library.Library
+    overloads: list[str]
+
+
 @dataclass(slots=True)
 class _Registration:
     launcher: Launcher
-    libraries: list[torch.library.Library]
-    installed: set[str]
+    libraries: list[_Library]
     users: int = 0
 
 
 _lock = threading.RLock()
 _registrations: dict[Backend, _Registration] = {}
-_standalone: dict[Backend, list[torch.library.Library]] = {}
+_standalone: dict[Backend, list[_Library]] = {}
 _stand_ins: list[torch.library.Library] = []
 
 if hasattr(os, "register_at_fork"):
@@ -72,11 +76,10 @@ def replace_op(overload: str, op: Op | None) -> None:
             OPS[overload] = op
         forget_names()
         for backend, registration in _registrations.items():
-            if overload in registration.installed:
+            if any(overload in library.overloads for library in registration.libraries):
                 registration.launcher.update(overload)
             elif op is not None and _reaches(op, backend):
                 registration.libraries += _install(registration.launcher, [op])
-                registration.installed.add(overload)
 
 
 def serve_standalone_ops(backend: Backend) -> None:
@@ -103,8 +106,7 @@ def _register(backend: Backend, launcher: Launcher) -> _Registration:
     from .ops import OPS
 
     ops = [op for op in OPS.values() if _reaches(op, backend)]
-    libraries = _install(launcher, ops, SHORTCUTS)
-    registration = _registrations[backend] = _Registration(launcher, libraries, {op.overload for op in ops})
+    registration = _registrations[backend] = _Registration(launcher, _install(launcher, ops, SHORTCUTS))
     return registration
 
 
@@ -121,19 +123,23 @@ def _reaches(op: Op, backend: Backend) -> bool:
     return op.stand_in is not None
 
 
-def _install(launcher: Launcher, ops: Sequence[Op], shortcuts: Sequence[Shortcut] = ()) -> list[torch.library.Library]:
-    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in {op.namespace for op in ops}}
+def _install(launcher: Launcher, ops: Sequence[Op], shortcuts: Sequence[Shortcut] = ()) -> list[_Library]:
+    libraries = {name: _Library(torch.library.Library(name, "IMPL"), []) for name in {op.namespace for op in ops}}
     try:
         for op in ops:
-            launcher.install(op.overload, libraries[op.namespace])
+            libraries[op.namespace].overloads.append(op.overload)
+            launcher.install(op.overload, libraries[op.namespace].handle)
         for shortcut in shortcuts:
-            shortcut.install(libraries["aten"], launcher.backend)
+            libraries["aten"].overloads.append(shortcut.composite)
+            shortcut.install(libraries["aten"].handle, launcher.backend)
     except BaseException:
         _destroy(libraries.values())
         raise
     return list(libraries.values())
 
 
-def _destroy(libraries: Iterable[torch.library.Library]) -> None:
-    for library in libraries:
-        destroy_library(library)
+def _destroy(libraries: Iterable[_Library]) -> None:
+    for handle, overloads in libraries:
+        destroy_library(handle)
+        for overload in overloads:
+            forget_dispatch(handle.ns, overload)

@@ -143,7 +143,7 @@ def test_threads_children_stdin_and_ctrl_c(script, tmp_path, device):
 
         def late():
             threading.main_thread().join()
-            x + x
+            eval("x + x")
             print(type(pickle.loads(pickle.dumps(Point()))).__name__)
 
         if __name__ == "__main__":

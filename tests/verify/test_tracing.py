@@ -4,7 +4,9 @@ import io
 
 import pytest
 import torch
+import torch._dispatch.python
 
+from tests.launchers import unregister
 from tests.verify.small_model import BACKWARD, FORWARD, FUSED, assert_served, build, check_model, step
 from xpu_extension import use_open_triton
 
@@ -82,3 +84,17 @@ def test_an_exported_model_holds_no_op_of_ours_and_is_served(strict, device):
 
     check_model(export_and_run, FORWARD + BACKWARD + FUSED, device)
     assert graphs[0] == graphs[1]
+
+
+@pytest.mark.usefixtures("each_launcher")
+def test_tracing_after_the_overrides_are_removed(block, x):
+    def copied():
+        with torch._dispatch.python.enable_python_dispatcher():
+            return x.clone()
+
+    torch.ops.aten.copy_.default._dispatch_cache.clear()
+    with block() as report:
+        copied()
+    unregister()
+    assert report.hits["copy_"] == 1
+    assert torch.equal(copied(), x)

@@ -88,6 +88,8 @@ def _copied(value: Any, change: Change | None = None) -> Any:
         return torch.float64
     if not isinstance(value, Tensor):
         return value
+    if change and 0 in value.stride():
+        value = value.contiguous()  # so that its elements move apart
     offset, span = value.data_ptr() % 16 // value.itemsize, span_of(value)
     flat = value.new_zeros(offset + span)
     flat[offset:] = value.detach().as_strided((span,), (1,))

@@ -74,11 +74,17 @@ def destroy_library(library: torch.library.Library) -> None:
     library._destroy()
 
 
+def forget_dispatch(namespace: str, name: str) -> None:
+    """Tracing remembers at which keys an op has kernels, and would crash in calling one that was removed."""
+    overload_of(namespace, name)._dispatch_cache.clear()
+
+
 def native_library(library: torch.library.Library) -> Any:
     """The C++ `torch::Library` behind it."""
     return library.m
 
 
+@functools.cache
 def overload_of(namespace: str, name: str) -> Any:
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
