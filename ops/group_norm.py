@@ -5,25 +5,30 @@ from collections.abc import Sequence
 import torch
 
 from .norm_arguments import allocate_gradients, check_saved, parameter_dtype
-from .plan import Plan, Scalar, Tensor, Unsupported, contiguous_strides, require
+from .plan import Decline, Plan, Scalar, Tensor, Unsupported, contiguous_strides, require
 from .plane_norm_backward import plane_norm_gradients
 from .plane_norm_forward import normalise_planes
 from .planes import planes_of
 from .registry import register
 from .strides import channels_last_strides, lies_as
 
+_TAKES_ANY_LAYOUT = torch.__version__ >= "2.14"
+"""Before that, `group_norm` made the input contiguous for these ops, which raise if it is not."""
+
 
 def _check(
     plan: Plan, x: Tensor, samples: int, channels: int, size: int, groups: int, *parameters: Tensor | None
 ) -> tuple[torch.dtype, Sequence[int]]:
-    """Returns the dtype of the statistics and the strides of a result. Only the CPU kernel takes channels_last."""
+    """Returns the dtype of the statistics and the strides of a result."""
     on_cpu = plan.device.type == "cpu"
     dtype = parameter_dtype(plan, x, (channels,), parameters, may_be_fp32=on_cpu)
     require(groups > 0 and channels % groups == 0 and x.numel == samples * channels * size)
     if x.shape[:2] != (samples, channels):
         raise Unsupported("shape differs from N and C")
+    if _TAKES_ANY_LAYOUT and not on_cpu and channels_last_strides(x):
+        raise Decline("channels_last")
     strides = (channels_last_strides(x) if on_cpu else None) or contiguous_strides(x.shape)
-    require(lies_as(x, strides))
+    require(_TAKES_ANY_LAYOUT or lies_as(x, strides))
     return dtype, strides
 
 
