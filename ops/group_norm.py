@@ -67,6 +67,8 @@ def group_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     dtype, strides = _check(plan, x, samples, channels, size, groups, weight)
     check_saved(grad, x, samples * groups, dtype, means, rstds)
+    if _TAKES_ANY_LAYOUT and lies_as(x, strides):
+        strides = x.strides  # in dimensions of size 1 too
     d_x = plan.allocate(x.dtype, x.shape, strides) if wanted[0] else None
     # The op is not told of the bias. Its gradient is shaped after the weight, if there is one.
     like_bias = weight or means.view((channels,), (1,))
