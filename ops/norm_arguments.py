@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from .dtypes import HALVES
+from .dtypes import HALVES, compute_type
 from .plan import Plan, Tensor, Unsupported, require
+from .strides import copy_strides
 
 
 def normalised_axis(x: Tensor, shape: Sequence[int]) -> int:
@@ -43,6 +44,25 @@ def check_saved(grad: Tensor, x: Tensor, count: int, dtype: torch.dtype, *statis
         require(isinstance(saved, Tensor) and saved.numel == count)
         require_dtype(saved, dtype)
     require_dtype(grad, x.dtype)
+
+
+def check_fused(plan: Plan, x: Tensor, width: int, *others: Tensor | None, dtype: torch.dtype) -> torch.dtype:
+    """The norms behind `fuse` take any mix of dtypes that are computed alike. The `others` hold `width` values each."""
+    dtypes = [x.dtype, dtype, *[other.dtype for other in others if other]]
+    plan.device.require_dtypes(*dtypes)
+    require(all([one.is_floating_point for one in dtypes]) and all([one.shape == (width,) for one in others if one]))
+    if len(set(map(compute_type, dtypes))) > 1:
+        raise Unsupported("mixed dtypes")
+    return compute_type(x.dtype)
+
+
+def fused_gradients(plan: Plan, x: Tensor, width: int, dtype: torch.dtype, wanted: Sequence[bool]) -> list[Tensor]:
+    """For x, laid out as it is, and for the weight and the bias, of this `dtype`. Those not wanted are empty."""
+    layouts = (x.dtype, x.shape, copy_strides(x)), (dtype, (width,), (1,)), (dtype, (width,), (1,))
+    return [
+        plan.allocate(*layout) if needed else plan.allocate(x.dtype, (0,))
+        for layout, needed in zip(layouts, wanted, strict=True)
+    ]
 
 
 def allocate_gradients(plan: Plan, sources: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:

@@ -125,6 +125,12 @@ class Tensor:
         """The same bits, as a dtype of the same size."""
         return Tensor(self.slot, dtype, self.shape, self.strides, self.aligned, self.byte_offset)
 
+    def with_last(self, dim: int) -> Tensor:
+        """That dimension moved to the end. A 0-d tensor gets one."""
+        shape, strides = self.shape or (1,), self.strides or (1,)
+        order = [*range(dim), *range(dim + 1, len(shape)), dim]
+        return self.view([shape[index] for index in order], [strides[index] for index in order])
+
     def narrow(self, dim: int, start: int, length: int) -> Tensor:
         return self.view((*self.shape[:dim], length, *self.shape[dim + 1 :]), self.strides, start * self.strides[dim])
 

@@ -42,27 +42,31 @@ def _fetch(
 
 @jit
 def _apply(
-    out: tl.tuple,
+    outs: tl.tuple,
     sources: tl.tuple,
     indices: tl.tuple,
     mask: tl.tensor,
     FUNCTION: tl.constexpr,
+    INNER: tl.constexpr,
     COMMON: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
     values = [_fetch(source, indices, mask, COMMON, COMPUTE) for source in sources]
-    result = convert(convert(FUNCTION(*values), COMMON), out[0].dtype.element_ty)
-    tl.store(out[0] + offsets(out, indices), result, mask)
+    results = FUNCTION(*values) if INNER is None else FUNCTION(INNER, *values)
+    for i in tl.static_range(len(outs)):
+        result = convert(convert(results[i] if len(outs) > 1 else results, COMMON), outs[i][0].dtype.element_ty)
+        tl.store(outs[i][0] + offsets(outs[i], indices), result, mask)
 
 
 @_keeping_denormals
 @jit
 def pointwise_linear(
-    out: tl.tuple,
+    outs: tl.tuple,
     sources: tl.tuple,
     count: tl.tensor,
     BLOCK: tl.constexpr,
     FUNCTION: tl.constexpr,
+    INNER: tl.constexpr,
     COMMON: tl.constexpr,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
@@ -71,21 +75,22 @@ def pointwise_linear(
     index = start + tl.arange(0, BLOCK)
     # Only the last program takes a mask, so an odd count costs the others no vector loads.
     if start + BLOCK <= count:
-        _apply(out, sources, (index,), None, FUNCTION, COMMON, COMPUTE)
+        _apply(outs, sources, (index,), None, FUNCTION, INNER, COMMON, COMPUTE)
     else:
-        _apply(out, sources, (index,), index < count, FUNCTION, COMMON, COMPUTE)
+        _apply(outs, sources, (index,), index < count, FUNCTION, INNER, COMMON, COMPUTE)
 
 
 @_keeping_denormals
 @jit
 def pointwise_tiled(
-    out: tl.tuple,
+    outs: tl.tuple,
     sources: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FUNCTION: tl.constexpr,
+    INNER: tl.constexpr,
     COMMON: tl.constexpr,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
@@ -95,7 +100,7 @@ def pointwise_tiled(
     column = program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = program // across % down * ROWS + tl.arange(0, ROWS)[:, None]
     batch = program // across // down
-    _apply(out, sources, (batch, row, column), (row < rows) & (column < columns), FUNCTION, COMMON, COMPUTE)
+    _apply(outs, sources, (batch, row, column), (row < rows) & (column < columns), FUNCTION, INNER, COMMON, COMPUTE)
 
 
 @jit
@@ -129,6 +134,8 @@ def elementwise(
     common: torch.dtype,
     parameters: Sequence[Scalar | Number] = (),
     in_place: bool = False,
+    *,
+    inner: Any = None,
 ) -> Tensor:
     """Plan an ATen op that converts `operands` to `common` and returns `function(*operands, *parameters)`."""
     shape = broadcast_shape(operands)
@@ -140,7 +147,7 @@ def elementwise(
     else:
         layouts = [promoted(source, common) for source in operands] if plan.device.type == "cpu" else operands
         out = plan.allocate(common, shape, result_strides(layouts, shape))
-    map_elements(plan, function, out, [*operands, *parameters], common)
+    map_elements(plan, function, out, [*operands, *parameters], common, inner)
     return out
 
 
@@ -152,24 +159,33 @@ def promoted(source: Tensor | Scalar, common: torch.dtype) -> Tensor | Scalar:
 
 
 def map_elements(
-    plan: Plan, function: Any, out: Tensor, sources: Sequence[Tensor | Scalar | Number], common: torch.dtype
+    plan: Plan,
+    function: Any,
+    out: Tensor | Sequence[Tensor],
+    sources: Sequence[Tensor | Scalar | Number],
+    common: torch.dtype,
+    inner: Any = None,
 ) -> None:
-    """Launch `out[...] = function(*sources)`. The sources broadcast to `out`."""
-    shape, compute = out.shape, compute_type(common)
-    tensors = [out, *[source for source in sources if isinstance(source, Tensor) and source.shape]]
+    """Launch `out[...] = function(*sources)`. The sources broadcast to `out`, which may be several of one shape.
+
+    An `inner` Triton function is passed to `function` first.
+    """
+    outs = [out] if isinstance(out, Tensor) else out
+    shape, compute = outs[0].shape, compute_type(common)
+    tensors = [*outs, *[source for source in sources if isinstance(source, Tensor) and source.shape]]
     itemsize = min([tensor.dtype.itemsize for tensor in tensors])
     axes, walked = walk_together(tensors)
-    remaining = iter(walked[1:])
+    remaining = iter(walked[len(outs) :])
     arguments = tuple(
         [
             next(remaining) if isinstance(source, Tensor) and source.shape else (_single_value(plan, source, compute),)
             for source in sources
         ]
     )
-    constants = function, common, compute, index_type(*tensors)
+    constants = function, inner, common, compute, index_type(*tensors)
 
     if len(axes) == 1:
-        count, tile = out.numel, linear_tile(itemsize)
+        count, tile = outs[0].numel, linear_tile(itemsize)
         kernel, programs = pointwise_linear, cdiv(count, tile.columns)
         extent: tuple[Any, ...] = integer(count), tile.columns
     else:
@@ -177,7 +193,7 @@ def map_elements(
         tile, vector = square_tile(rows, columns), VECTOR_BYTES // itemsize
         kernel, programs = pointwise_tiled, batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
         extent = integer(rows, vector), integer(columns, _column_vector(shape, axes, vector)), tile.rows, tile.columns
-    plan.launch(kernel, programs, walked[0], arguments, *extent, *constants, threads=tile.threads)
+    plan.launch(kernel, programs, tuple(walked[: len(outs)]), arguments, *extent, *constants, threads=tile.threads)
 
 
 def walk_together(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Operand]]:

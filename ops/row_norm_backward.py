@@ -23,10 +23,13 @@ from .plan import VECTOR_BYTES, Device, Plan, Tensor, integer, real, remembered
 from .reduction import reduce_dims
 from .rows import (
     NO_GATE,
+    SECTOR_BYTES,
     Gate,
     RowTile,
+    can_stage,
     column_parts,
     first_row,
+    is_columnar,
     load_edge,
     load_parts,
     load_vector,
@@ -142,6 +145,14 @@ def backward_tile(device: Device, width: int, itemsize: int, peeled: int, gated:
     return tile.prefetching(device, resident, width, column_bytes)
 
 
+def columnar_tile(width: int, itemsize: int) -> RowTile:
+    """For a gradient that is contiguous down its columns: enough rows for whole sectors, or half ones if it is wide."""
+    columns = power_of_two(width)
+    rows = min(max(SECTOR_BYTES // itemsize, 2048 // columns), 8192 // columns)
+    threads = max(128, rows * columns // 16)
+    return RowTile(rows, columns, threads, resident=512 // threads)
+
+
 def row_norm_gradients(
     plan: Plan,
     grad: Tensor,
@@ -156,20 +167,24 @@ def row_norm_gradients(
     gate: Gate = NO_GATE,
     bias: Tensor | None = None,
 ) -> None:
-    """Fill whichever of the contiguous outputs are given.
+    """Fill whichever of the outputs are given.
 
     A gate's function takes (its arguments, g, y, row, live, first column, columns, mask), and returns the gradient of
     the norm's own result y. Only y needs the `bias`. It is None in a first pass, which must write nothing.
     """
     device, compute, gated = plan.device, compute_type(x.dtype), gate is not NO_GATE
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    peeled = 1 if gated else peel_of(width, [x, grad])
-    tile = backward_tile(device, max(width, gate.least_width), x.dtype.itemsize, peeled, gated)
+    peeled = 1 if gated else peel_of(width, [x, grad, d_x or x])
+    tile = backward_tile(
+        device, max(width, gate.least_width), max(x.dtype.itemsize, grad.dtype.itemsize), peeled, gated
+    )
+    if d_x and is_columnar(d_x, axis) and width <= 1024:
+        tile = columnar_tile(width, x.dtype.itemsize)
     blocks = cdiv(width, tile.columns * tile.parts)
     peeled = peeled if blocks == 1 else 1
-    if d_x and needs_staging(x, axis, tile.rows):
+    if d_x and needs_staging(x, axis, tile.rows) and can_stage(x, d_x):
         x = staged(plan, x, d_x)
-    elif d_x and needs_staging(grad, axis, tile.rows) and grad.dtype == d_x.dtype:
+    elif d_x and needs_staging(grad, axis, tile.rows) and can_stage(grad, d_x):
         grad = staged(plan, grad, d_x)
     index = index_type(grad, x, means or x, rstds, weight or x, bias or x, *gate.tensors)
     inputs = as_matrix(grad, axis), as_matrix(x, axis), as_vector(weight), as_vector(means), as_vector(rstds)

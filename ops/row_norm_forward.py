@@ -14,6 +14,7 @@ from .rows import (
     SECTOR_BYTES,
     Gate,
     RowTile,
+    can_stage,
     column_parts,
     first_row,
     is_columnar,
@@ -121,15 +122,15 @@ def normalise_rows(
     y: Tensor,
     gate: Gate = NO_GATE,
 ) -> None:
-    """Normalise over the dimensions from `axis` on, about zero if there are no `means`. The outputs are contiguous.
+    """Normalise over the dimensions from `axis` on, about zero if there are no `means`. The statistics are contiguous.
 
     A gate's function takes (its arguments, row, live, first column, columns, mask, COMPUTE), and returns y's factor.
     """
     device, gated = plan.device, gate is not NO_GATE
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    peeled = 1 if gated else peel_of(width, [x])
+    peeled = 1 if gated else peel_of(width, [x, y])
     tile = forward_tile(device, max(width, gate.least_width), x.dtype.itemsize, peeled, is_columnar(x, axis), gated)
-    if needs_staging(x, axis, tile.rows if tile else 1) and y.dtype == x.dtype:
+    if needs_staging(x, axis, tile.rows if tile else 1) and can_stage(x, y):
         x = staged(plan, x, y)
     index = index_type(x, weight or x, bias or x, *gate.tensors)
     statistics = means, rstds, None, None

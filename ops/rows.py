@@ -195,7 +195,15 @@ def peel_of(width: int, matrices: Sequence[Tensor]) -> int:
     vector = matrices[0].vector
     if width % vector == 0 or width < 32 * vector:
         return 1
-    return vector if all([matrix.aligned and dims_of(matrix) == ((matrix.numel, 1),) for matrix in matrices]) else 1
+    return vector if all([matrix.aligned and is_flat(matrix) for matrix in matrices]) else 1
+
+
+def is_flat(tensor: Tensor) -> bool:
+    return dims_of(tensor) == ((tensor.numel, 1),)
+
+
+def can_stage(tensor: Tensor, out: Tensor | None) -> bool:
+    return out is not None and out.dtype == tensor.dtype and is_flat(out)
 
 
 def needs_staging(tensor: Tensor, axis: int, tile_rows: int) -> bool:

@@ -45,7 +45,7 @@ class Matrices(NamedTuple):
     @classmethod
     def along(cls, dim: int, *tensors: Tensor | None) -> Matrices:
         """The tensors have one shape. The first is not None."""
-        moved = [tensor and _moved_last(tensor, dim) for tensor in tensors]
+        moved = [tensor and tensor.with_last(dim) for tensor in tensors]
         present = [tensor for tensor in moved if tensor]
         *outer, width = present[0].shape
         axis, rows = len(outer), math.prod(outer)
@@ -59,10 +59,3 @@ class Matrices(NamedTuple):
     def extent(self) -> tuple[Number, Number]:
         vector = self.tensors[0].vector
         return integer(self.rows, vector if self.run > 1 else 1), integer(self.width, vector)
-
-
-def _moved_last(tensor: Tensor, dim: int) -> Tensor:
-    shape, strides = tensor.shape or (1,), tensor.strides or (1,)
-    return tensor.view(
-        (*shape[:dim], *shape[dim + 1 :], shape[dim]), (*strides[:dim], *strides[dim + 1 :], strides[dim])
-    )

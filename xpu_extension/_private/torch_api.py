@@ -118,6 +118,26 @@ def plain_call_test(dispatch_key: str) -> Callable[[Any], bool]:
     return lambda keys: not keys.raw_repr() & ~plain and forward_ad._current_level < 0 and hooks(False) is None
 
 
+def is_plain_eager() -> bool:
+    """Whether no tracer, dispatch mode or transform is watching, any of which may know only PyTorch's own ops."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    return forward_ad._current_level < 0 and not torch._C._is_tracing()
+
+
+def autocasts(op: str, device_type: str) -> bool:
+    """Whether autocast has a rule for the ATen op on that device."""
+    key = f"Autocast{dispatch_key_of(device_type)}"
+    return hasattr(torch._C.DispatchKey, key) and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than run its forward."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return bool(module._compiled_call_impl or torch.nn.modules.module._has_any_global_hook())
+
+
 def needs_composed_backward(grad: torch.Tensor) -> bool:
     """Whether a backward pass is itself differentiated or batched, which only ATen's ops can follow."""
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:

@@ -1,0 +1,1 @@
+"""`fuse`: tracing what a module computes, matching that against patterns, and running the result."""
