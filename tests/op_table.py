@@ -28,6 +28,7 @@ COVERS = {
     "rms_norm": "Likewise. With mixed dtypes or a channels_last input, PyTorch spells it out in small ops instead",
     "group_norm": "Any rank from 2, affine or not. On a GPU, PyTorch first copies a channels_last input",
     "instance_norm": "1-D to 3-D, affine or not, running statistics, evaluation",
+    "fused_norm fused_activation channels_last_norm": "What [fused modules](fuse.md) call",
     "norm_multiply_dropout": "[The fused op](fused-op.md)",
 }
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import xpu_extension
-from tests.benchmark import model_cases
+from tests.benchmark import fused_cases, model_cases
 from tests.benchmark.case import Case, Operand, bf16, fp16, fp32, maker, training
 from tests.benchmark.model_cases import HEADS
 
@@ -175,6 +175,7 @@ CASES = [
     *gating_cases("norms", bf16(131072, 512)),
     *gating_cases("norms", fp16(65536, 1024)),
     *model_cases.CASES,
+    *fused_cases.CASES,
     add_case("other", bf16(8191, 5003), bf16(5003)),
     add_case("other", fp16(128, 96, 56, 56, layout="channels_last"), fp16(1, 96, 1, 1)),
     add_case("other", fp32(16, 1024, 1536), bf16(16, 1024, 1536), in_place=True),

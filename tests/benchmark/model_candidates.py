@@ -2,10 +2,20 @@
 
 import itertools
 
+from tests.benchmark import fused_cases
 from tests.benchmark import model_cases as cases
 from tests.benchmark.candidates import Sweep, matrix, row_tiles
 from tests.benchmark.case import DTYPES, bf16, fp32
-from xpu_extension.ops import boxes, cross_entropy_backward, pointwise, row_softmax, wide_softmax
+from tests.benchmark.cases import sum_case
+from xpu_extension.ops import (
+    boxes,
+    channels_last_norm,
+    cross_entropy_backward,
+    pointwise,
+    reduction,
+    row_softmax,
+    wide_softmax,
+)
 from xpu_extension.ops.addressing import cdiv
 from xpu_extension.ops.exchange import PieceTile
 from xpu_extension.ops.pointwise import Tile
@@ -57,9 +67,27 @@ def transposing_sweep(case):
     return Sweep(case, [(pointwise, "square_tile")], [Tile(*pair, threads) for pair in sides for threads in (128, 256)])
 
 
+def pixel_sweep(case):
+    shapes = itertools.product((64, 128, 256), (1, 2), (128, 256), (1, 3, 4))
+    tiles = [
+        RowTile(8 * vectors * threads // lanes, lanes, threads, stages=stages)
+        for lanes, vectors, threads, stages in shapes
+    ]
+    return Sweep(case, [(channels_last_norm, "pixel_tile")], tiles)
+
+
+def short_sum_sweep(x):
+    shapes = itertools.product((64, 128, 256, 512, 1024), (4, 8, 16, 32), (64, 128), (1, 3))
+    tiles = [reduction.Tile(*shape[:3], 1, shape[3]) for shape in shapes if 16 <= shape[0] * shape[1] / shape[2] <= 64]
+    return Sweep(sum_case("", x, [1]), [(reduction, "first_tile")], tiles)
+
+
 PLANES = [(128, 128, 56, 56), (128, 512, 28, 28), (128, 1024, 14, 14), (256, 2048, 7, 7)]
 WIDE = bf16(256, 262144), bf16(2048, 32768), fp32(1024, 32000)
+SHORT_SUMS = bf16(63140, 40, 8), bf16(595, 168, 184), bf16(2123, 8, 288), bf16(64, 197, 768), fp32(2844, 17, 171)
 SWEEPS = [
+    *(pixel_sweep(fused_cases.group_norm_case(*shape)) for shape in fused_cases.IMAGES),
+    *map(short_sum_sweep, SHORT_SUMS),
     *(sweep for x in (fp32(4096, 50257), bf16(4096, 128256), bf16(8192, 30522)) for sweep in loss_sweeps(x)),
     *(
         sweep

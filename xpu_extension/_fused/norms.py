@@ -17,7 +17,7 @@ from .._private.torch_api import hide_from_dynamo, needs_composed_backward
 
 class _View(NamedTuple):
     shape: Sequence[int]
-    dims: Sequence[int]
+    dims: list[int]
     parameter_shape: Sequence[int]
     centre: bool = True
     plus_one: bool = False

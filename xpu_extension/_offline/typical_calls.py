@@ -82,6 +82,18 @@ def _batch_norm(x: _Input) -> Arguments:
     return dict.fromkeys(vectors, vector) | samples_by_name | dict(training=True, train=True)
 
 
+def _fused_norm(x: _Input) -> Arguments:
+    statistic = x.statistic(math.prod(x.shape[:-1]))
+    return _row_norm(x) | dict(mean=statistic, rstd=statistic, dim=len(x.shape) - 1)
+
+
+def _channels_last_norm(x: _Input) -> Arguments:
+    samples, channels, _ = x.as_planes()
+    groups, images = math.gcd(channels, 32), x.like((samples, *x.shape[2:], channels)).movedim(-1, 1)
+    statistic = x.statistic(samples * groups)
+    return _group_norm(x) | dict(x=images, grad=images, groups=groups, mean=statistic, rstd=statistic)
+
+
 def _cross_entropy(x: _Input) -> Arguments:
     """The mean loss of a training step."""
     target = x.like(x.shape[:1] + x.shape[2:] if len(x.shape) > 1 else (), torch.int64)
@@ -97,6 +109,9 @@ _FAMILIES: dict[str, tuple[Shape, Callable[[_Input], Arguments]]] = {
     "affine_instance_norm": (IMAGES, _affine_instance_norm),
     "native_batch_norm": (IMAGES, _batch_norm),
     "cudnn_batch_norm": (IMAGES, _batch_norm),
+    "fused_norm": (MATRIX, _fused_norm),
+    "channels_last_norm": (IMAGES, _channels_last_norm),
+    "fused_activation": (MATRIX, lambda x: dict(form="linear")),
     "cross_entropy": ((4096, 32000), _cross_entropy),
     "copy_": (MATRIX, lambda x: dict(src=x.like(x.shape[::-1]).permute(*reversed(range(len(x.shape)))))),
     "div.Tensor_mode": (MATRIX, lambda x: dict(rounding_mode="floor")),

@@ -8,6 +8,7 @@ from tests.verify.cases import (
     copy,
     cross_entropy,
     fill,
+    fused,
     group_norm,
     instance_norm,
     layer_norm,
@@ -24,6 +25,6 @@ FAMILIES = (
     *(add, arithmetic, fill, activations, pointwise),
     *(copy, cat, roll),
     *(sum, mean, softmax, cross_entropy),
-    *(layer_norm, rms_norm, group_norm, instance_norm, norm_multiply_dropout),
+    *(layer_norm, rms_norm, group_norm, instance_norm, norm_multiply_dropout, fused),
 )
 CASES = [case for family in FAMILIES for case in family.CASES]
