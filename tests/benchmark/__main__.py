@@ -67,7 +67,7 @@ def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | No
     """Save results that name every case, so that one which is never reached shows as a gap."""
     rows = {group: {case.name: {} for case in CASES if case.group == group} for group in groups}
     if not any(rows.values()):
-        peers = [name for name in peers if name == "compile" and models]
+        peers = [name for name in peers if name in ("compile", "liger") and models]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     results = Results.start(device, groups=rows, peers=peers, path=path)
     if models:

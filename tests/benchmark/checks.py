@@ -17,6 +17,12 @@ def overrides(device):
     return xpu_extension.use_open_triton(device=torch.device(device).type)
 
 
+def counts(report) -> dict:
+    """A block's hits and fallbacks, fit for JSON."""
+    fallbacks = {f"{overload}: {reason}": calls for (overload, reason), calls in report.fallbacks.items()}
+    return {"hits": dict(report.hits), "fallbacks": fallbacks}
+
+
 def is_small(device) -> bool:
     return torch.device(device).type == "cpu"
 

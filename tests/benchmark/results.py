@@ -3,8 +3,10 @@
 `groups[group][case][column]` is an entry. Columns are "floor", "native", "ours" and the peers. An entry holds
 `device_us`, `latency_us`, `scratch_bytes` or `host_us`, and an `error` if they do not count.
 
-A model's columns are "native", "cold", "ours" and "compile", one for each process. All hold `first_step_s`. The last
-two also hold `step_ms` and `peak_bytes`, and the same with `eager_` in front for the eager steps in their process.
+A model's columns are "native", "cold", "ours", "fused", "liger" and "compile", one for each process. All hold
+`first_step_s`. The last four also hold `step_ms` and `peak_bytes`, and the same with `eager_` in front for the eager
+steps in their process. "fused" adds `fuse_s` and `fused_modules`, and has `unchanged` instead of any step where `fuse`
+leaves the step as it was.
 """
 
 import json

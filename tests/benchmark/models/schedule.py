@@ -5,7 +5,16 @@ import time
 from pathlib import Path
 
 from tests.benchmark.models.isolation import in_fresh_process
-from tests.benchmark.models.measurements import build_launcher, cold_start, compiled_run, eager_start, warm_run
+from tests.benchmark.models.measurements import (
+    LIGER_MODELS,
+    build_launcher,
+    cold_start,
+    compiled_run,
+    eager_start,
+    fused_run,
+    liger_run,
+    warm_run,
+)
 from tests.benchmark.models.zoo import MODELS
 from tests.benchmark.results import MODEL_GROUP, Results
 
@@ -30,6 +39,9 @@ def measure_models(results: Results, names: list[str], seconds: float) -> bool:
             passed &= take(name, "cold", cold_start, cache)
             passed &= take(name, "native", eager_start)
             passed &= take(name, "ours", warm_run, cache)
+            passed &= take(name, "fused", fused_run, cache)
+            if results.card and "liger" in results.peers and name in LIGER_MODELS:
+                take(name, "liger", liger_run)
         if results.card and "compile" in results.peers:
             for name in names:
                 if MODELS[name].trains:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.benchmark.checks import is_small, overrides
+from tests.benchmark.checks import counts, is_small, overrides
 from tests.benchmark.models.steps import clock, eager
 from tests.model_libraries import transformers
 from tests.padded_text import pad_to_longest, random_examples
@@ -82,8 +82,7 @@ def measure_trainer(device) -> dict:
         "eager_loss": eager_loss,
         "loss": loss,
         "timed_steps": size.steps,
-        "hits": dict(report.hits),
-        "fallbacks": {f"{overload}: {reason}": calls for (overload, reason), calls in report.fallbacks.items()},
+        **counts(report),
     }
 
 
