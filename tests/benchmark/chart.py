@@ -1,6 +1,7 @@
 """The charts: each case's share of the floor, and each model's speed-up."""
 
 import math
+from collections import defaultdict
 from pathlib import Path
 
 import matplotlib
@@ -9,9 +10,11 @@ from matplotlib.figure import Figure
 from tests.benchmark.results import MODEL_GROUP, Results
 from tests.benchmark.tables import (
     LABELS,
+    STEP_COLUMNS,
     best_peer,
     floor_share,
     geometric_mean,
+    is_unchanged,
     setting,
     step_speedup,
     training_speedups,
@@ -19,6 +22,8 @@ from tests.benchmark.tables import (
 
 # Text stays text and ids are fixed, so that the file is small and changes only when the figures do.
 SVG_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "benchmarks", "font.size": 9}
+MODEL_COLORS = {"ours": "#8fbfe6", "fused": "#17559b", "liger": "#e6a04b", "compile": "#c4c4c4"}
+MODEL_LABELS = LABELS | {"ours": "xpu_extension", "fused": "with fuse(model)"}
 
 
 @matplotlib.rc_context(SVG_STYLE)
@@ -50,27 +55,40 @@ def draw(results: Results, group: str, path: Path):
 
 @matplotlib.rc_context(SVG_STYLE)
 def draw_models(results: Results, path: Path):
-    """Bars start at eager's speed, so that a loss hangs below the line."""
-    rows = results.groups[MODEL_GROUP]
-    colors = {"ours": "#3b87c8", "compile": "#c4c4c4"}
-    columns = [column for column in colors if any(step_speedup(row, column) for row in rows.values())]
-    width = 0.8 / len(columns)
-    figure = Figure(figsize=(8, 2.5), layout="constrained")
+    """Bars start at eager's speed, so that a loss hangs below the line. A failure keeps its place, as a dash."""
+    bars, ticks, place = defaultdict(dict), {}, 0
+    for name, speedups in _model_speedups(results.groups[MODEL_GROUP]).items():
+        for index, (column, speedup) in enumerate(speedups.items()):
+            bars[column][place + index] = speedup
+        ticks[name] = place + (len(speedups) - 1) / 2
+        place += len(speedups) + 0.8
+    figure = Figure(figsize=(9, 2.6), layout="constrained")
     axes = figure.subplots()
-    for index, column in enumerate(columns):
-        speedups = [step_speedup(row, column) for row in rows.values()]
-        speedups.append(geometric_mean(training_speedups(rows, column)))
-        places = [place + (index + 0.5) * width - 0.4 for place in range(len(speedups))]
+    for column in filter(bars.get, STEP_COLUMNS):
+        places, speedups = zip(*bars[column].items(), strict=True)
         gains = [speedup - 1 if speedup else 0 for speedup in speedups]
-        label = "xpu_extension" if column == "ours" else LABELS[column]
-        bars = axes.bar(places, gains, width, bottom=1, color=colors[column], label=label)
-        axes.bar_label(bars, [f"{speedup:.2f}" if speedup else "-" for speedup in speedups], padding=1, fontsize=8)
+        drawn = axes.bar(places, gains, 1, bottom=1, color=MODEL_COLORS[column], label=MODEL_LABELS[column])
+        axes.bar_label(drawn, [f"{speedup:.2f}" if speedup else "-" for speedup in speedups], padding=1, fontsize=7)
     axes.axhline(1, color="#333333", linewidth=1)
-    axes.set_xticks(range(len(rows) + 1), [*rows, "training,\ngeo. mean"])
+    axes.set_xticks(list(ticks.values()), list(ticks))
     axes.use_sticky_edges = False
     axes.margins(x=0.01, y=0.12)
     axes.set_ylabel("speed-up over eager")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=len(columns), frameon=False)
+    figure.legend(loc="outside upper right", ncols=len(bars), frameon=False)
     figure.suptitle(f"{results.card}, torch {results.versions['torch']}", x=0.01, ha="left", fontsize=9)
     figure.savefig(path, metadata={"Date": None})
+
+
+def _model_speedups(rows):
+    """By model and then column, for the columns that were tried, and last the means."""
+    speedups = {
+        name: {
+            column: step_speedup(row, column)
+            for column in STEP_COLUMNS
+            if column == "ours" or (column in row and not is_unchanged(row, column))
+        }
+        for name, row in rows.items()
+    }
+    means = {column: geometric_mean(training_speedups(rows, column)) for column in STEP_COLUMNS}
+    return speedups | {"training,\ngeo. mean": {column: mean for column, mean in means.items() if mean}}

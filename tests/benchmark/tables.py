@@ -6,8 +6,9 @@ from collections import defaultdict
 from tests.benchmark.peers import PEERS
 from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
 
-LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "cold": "ours with a cold cache"}
+LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "fused": "with fuse", "cold": "ours with a cold cache"}
 LABELS |= {name: peer.label for name, peer in PEERS.items()}
+STEP_COLUMNS = ("ours", "fused", "liger", "compile")
 NO_GPU = "No GPU: the cases were shrunk and interpreted, so these times mean nothing."
 
 
@@ -36,8 +37,16 @@ def step_speedup(row: dict, column: str) -> float | None:
     return ratio(figure(row, column, "eager_step_ms"), figure(row, column, "step_ms"))
 
 
+def is_unchanged(row: dict, column: str) -> bool:
+    return bool(figure(row, column, "unchanged"))
+
+
 def training_speedups(rows: dict, column: str) -> list[float]:
-    return [step_speedup(row, column) for row in rows.values() if figure(row, column, "trains")]
+    """What goes into a column's mean. Liger has none, because it is measured on one training model."""
+    if column == "liger":
+        return []
+    sources = [(row, "ours" if is_unchanged(row, column) else column) for row in rows.values()]
+    return [step_speedup(row, source) for row, source in sources if figure(row, source, "trains")]
 
 
 def geometric_mean(values: list[float | None]) -> float | None:
@@ -62,7 +71,7 @@ def section(results: Results, group: str) -> str:
     """One group's table, with the card, the versions and the reason for each gap."""
     rows = results.groups[group]
     if group == MODEL_GROUP:
-        notes = "\n".join([*_notes(rows, ["native", "cold", "ours", "compile"], {}), *_cache_notes(rows)])
+        notes = "\n".join([*_notes(rows, ["native", "cold", *STEP_COLUMNS], {}), *_cache_notes(rows)])
         return f"{setting(results)}.\n\n{_model_tables(rows)}\n\n{notes}".strip()
     if group == HOST_GROUP:
         columns, table = ["native", "ours"], _host_table(rows)
@@ -74,25 +83,30 @@ def section(results: Results, group: str) -> str:
 
 
 def _model_tables(rows):
-    def memory(row, column):
-        return _cell(ratio(figure(row, column, "peak_bytes"), figure(row, column, "eager_peak_bytes")), "{:.3f}")
+    def peak_share(row, column):
+        return ratio(figure(row, column, "peak_bytes"), figure(row, column, "eager_peak_bytes"))
 
-    sides = ("ours", "compile")
-    steps = [["model", "eager ms", "ours ms", "speed-up", "torch.compile", "peak memory", "torch.compile's memory"]]
+    def beside(row, value, template):
+        return ["same" if is_unchanged(row, column) else _cell(value(row, column), template) for column in STEP_COLUMNS]
+
+    labels = [LABELS[column] for column in STEP_COLUMNS]
+    steps = [["speed-up", *labels, "eager ms", "ours ms"]]
+    memory = [["peak memory", *labels]]
     starts = [["first step, seconds", "eager", "ours, cold cache", "ours, warm cache", "torch.compile"]]
+    starts[0] += ["fuse itself", "modules fused"]
     for name, row in rows.items():
         times = [_cell(figure(row, "ours", key)) for key in ("eager_step_ms", "step_ms")]
-        speedups = [_cell(step_speedup(row, column), "{:.2f}x") for column in sides]
-        steps.append([name, *times, *speedups, *(memory(row, column) for column in sides)])
-        first = {column: figure(row, column, "first_step_s") for column in ("native", "cold", *sides)}
+        steps.append([name, *beside(row, step_speedup, "{:.2f}x"), *times])
+        memory.append([name, *beside(row, peak_share, "{:.3f}")])
+        first = {column: figure(row, column, "first_step_s") for column in ("native", "cold", "ours", "compile")}
         if figure(row, "ours", "new_cache_entries"):
             first["ours"] = None
-        starts.append([name, *map(_cell, first.values())])
-    speedups = [training_speedups(rows, column) for column in sides]
-    means = [_cell(geometric_mean(values), "{:.2f}x") for values in speedups]
-    steps.append(["**training, geometric mean**", "", "", *means])
-    steps.append(["models in the mean", "", "", *(str(len(values)) for values in speedups)])
-    return f"{markdown(steps)}\n\n{markdown(starts)}"
+        fusing = _cell(figure(row, "fused", "fuse_s"), "{:.2f}"), _cell(figure(row, "fused", "fused_modules"), "{}")
+        starts.append([name, *map(_cell, first.values()), *fusing])
+    speedups = [training_speedups(rows, column) for column in STEP_COLUMNS]
+    steps.append(["**training, geometric mean**", *(_cell(geometric_mean(values), "{:.2f}x") for values in speedups)])
+    steps.append(["models in the mean", *(_cell(len(values) or None, "{}") for values in speedups)])
+    return "\n\n".join(map(markdown, (steps, memory, starts)))
 
 
 def _cache_notes(rows):

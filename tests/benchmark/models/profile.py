@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+import xpu_extension
 from tests.benchmark.checks import is_small, overrides
 from tests.benchmark.models.steps import eager
 from tests.benchmark.models.zoo import MODELS
@@ -37,13 +38,16 @@ def profile_step(workload, device, shapes=False) -> Profile:
     return Profile(profile.total_ms, ms, calls)
 
 
-def describe_model(name: str, device, shapes=False, top=30) -> str:
+def describe_model(name: str, device, shapes=False, top=30, fuse=False) -> str:
     workload = MODELS[name].build(device, is_small(device))
     with eager():
         native = profile_step(workload, device, shapes)
+    parts = [f"## {name}"]
+    if fuse:
+        parts.append(repr(xpu_extension.fuse(workload.model)))
     with overrides(device) as report:
         ours = profile_step(workload, device, shapes)
-    parts = [f"## {name}", _by_op(native, ours, top)]
+    parts.append(_by_op(native, ours, top))
     if shapes:
         parts.append(markdown([["op and input shapes", *HEADINGS], *_rows(native, ours, tuple, top)]))
     fallbacks = [f"- {overload}: {reason} ({calls})" for (overload, reason), calls in report.fallbacks.most_common()]
@@ -74,11 +78,12 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.benchmark.models.profile", description=__doc__)
     parser.add_argument("names", nargs="+", choices=list(MODELS), metavar="NAME", help=", ".join(MODELS))
     parser.add_argument("--shapes", action="store_true", help="also list the costliest pairs of op and input shapes")
+    parser.add_argument("--fuse", action="store_true", help="fuse the model for our side")
     parser.add_argument("--top", type=int, default=30, help="rows in a table (default: 30)")
     options = parser.parse_args(arguments)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for name in options.names:
-        print(describe_model(name, device, options.shapes, options.top), end="\n\n", flush=True)
+        print(describe_model(name, device, options.shapes, options.top, options.fuse), end="\n\n", flush=True)
     if is_small(device):
         print("No GPU: these are host times of the small models in the interpreter, and mean nothing.")
 

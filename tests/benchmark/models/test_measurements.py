@@ -151,3 +151,9 @@ def test_profile_lists_ops_and_shapes():
     text = profile.describe_model("instnorm", "cpu", shapes=True, top=1000)
     assert "|convolution_backward  " in text
     assert "|convolution_backward 2x4x8x8 2x3x8x8 4x3x3x3 " in text
+
+
+def test_profile_of_a_fused_model_lists_the_fused_ops():
+    text = profile.describe_model("llama", "cpu", top=1000, fuse=True)
+    assert "Fused 4 modules" in text
+    assert "fused_norm_backward " in text

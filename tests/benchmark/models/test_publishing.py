@@ -18,6 +18,9 @@ ROWS = {
     "decode": {"ours": run(10, trains=False)},
     "unreached": {},
 }
+ROWS["fast"] |= {"fused": run(20, fuse_s=0.25, fused_modules=7, peak_bytes=7), "liger": run(40, peak_bytes=6)}
+ROWS["slow"] |= {"fused": {"fuse_s": 0.1, "fused_modules": 0, "unchanged": True}}
+ROWS["decode"] |= {"fused": run(1, error="no fused op ran"), "liger": {"error": "stopped after 120 s"}}
 
 
 def published(groups, page):
@@ -36,14 +39,19 @@ def page(tmp_path_factory):
 @pytest.mark.parametrize(
     "line",
     [
-        "|fast|100.0|50.0|2.00x|4.00x|0.900|0.900|",
-        "|slow|100.0|125.0|0.80x|-|0.900|-|",
+        "|fast|2.00x|5.00x|2.50x|4.00x|100.0|50.0|",
+        "|slow|0.80x|same|-|-|100.0|125.0|",
+        "|decode|10.00x|-|-|-|100.0|10.0|",
         "|wrong|-|-|-|-|-|-|",
         "|unreached|-|-|-|-|-|-|",
-        "|**training, geometric mean**|||1.26x|4.00x|||",
-        "|models in the mean|||2|1|||",
-        "|fast|1.0|5.0|2.0|2.0|",
-        "|slow|-|-|-|-|",
+        "|**training, geometric mean**|1.26x|2.00x|-|4.00x|||",
+        "|models in the mean|2|2|-|1|||",
+        "|fast|0.900|0.700|0.600|0.900|",
+        "|slow|0.900|same|-|-|",
+        "|fast|1.0|5.0|2.0|2.0|0.25|7|",
+        "|slow|-|-|-|-|0.10|0|",
+        "- with fuse, decode: no fused op ran",
+        "- Liger, decode: stopped after 120 s",
         "- ours, wrong: the loss is nan",
         "- ours with a cold cache, slow: stopped after 120 s",
         "- ours with a warm cache, slow: the first step still had kernels to compile",
@@ -57,6 +65,7 @@ def test_chart_shows_gains_and_losses(page):
     assert "(benchmarks-models.svg)" in page.read_text()
     chart = page.with_name("benchmarks-models.svg").read_text()
     assert all(f">{text}<" in chart for text in ("2.00", "0.80", "1.26", "torch.compile", "wrong"))
+    assert all(f">{text}<" in chart for text in ("5.00", "with fuse(model)", "2.50", "Liger"))
     assert ">100.00<" not in chart
 
 
