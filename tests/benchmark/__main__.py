@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
-import torch
-
 from tests.benchmark.cases import CASES, GROUPS
+from tests.benchmark.checks import default_device
 from tests.benchmark.models.isolation import start_server
 from tests.benchmark.peers import PEERS
 from tests.benchmark.processes import ROOT, WORKER, fill_in, warm_caches
@@ -68,8 +67,7 @@ def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | No
     rows = {group: {case.name: {} for case in CASES if case.group == group} for group in groups}
     if not any(rows.values()):
         peers = [name for name in peers if name in ("compile", "liger") and models]
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    results = Results.start(device, groups=rows, peers=peers, path=path)
+    results = Results.start(default_device(), groups=rows, peers=peers, path=path)
     if models:
         results.groups[MODEL_GROUP] = {name: {} for name in models}
         results.versions |= {library: metadata.version(library) for library in ("transformers", "timm")}

@@ -23,6 +23,10 @@ def counts(report) -> dict:
     return {"hits": dict(report.hits), "fallbacks": fallbacks}
 
 
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def is_small(device) -> bool:
     return torch.device(device).type == "cpu"
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import xpu_extension
-from tests.benchmark.checks import is_small, overrides
+from tests.benchmark.checks import default_device, is_small, overrides
 from tests.benchmark.models.steps import eager
 from tests.benchmark.models.zoo import MODELS
 from tests.benchmark.tables import markdown
@@ -81,7 +81,7 @@ def main(arguments=None):
     parser.add_argument("--fuse", action="store_true", help="fuse the model for our side")
     parser.add_argument("--top", type=int, default=30, help="rows in a table (default: 30)")
     options = parser.parse_args(arguments)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = default_device()
     for name in options.names:
         print(describe_model(name, device, options.shapes, options.top, options.fuse), end="\n\n", flush=True)
     if is_small(device):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.benchmark.checks import counts, is_small, overrides
+from tests.benchmark.checks import counts, default_device, is_small, overrides
 from tests.benchmark.models.steps import clock, eager
 from tests.model_libraries import transformers
 from tests.padded_text import pad_to_longest, random_examples
@@ -88,7 +88,7 @@ def measure_trainer(device) -> dict:
 
 def main():
     argparse.ArgumentParser(prog="python -m tests.benchmark.models.trainer", description=__doc__).parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = default_device()
     print(json.dumps(measure_trainer(device), indent=2))
     if is_small(device):
         print("No GPU: these are times of a tiny model in the interpreter, and mean nothing.")
