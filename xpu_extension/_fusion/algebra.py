@@ -142,14 +142,10 @@ def _applied(node: Node, graph: Graph, x: Any, *rest: Any) -> Expression:
     op, dim = node.op, node.options.get("dim", -1)
     if op in ("cast", "view", "constant"):
         return x
-    if op in ("add", "sub", "mul", "div"):
-        return (
-            x + rest[0]
-            if op == "add"
-            else x - rest[0]
-            if op == "sub"
-            else x * (rest[0] if op == "mul" else rest[0] ** -1)
-        )
+    if op in ("add", "sub"):
+        return x + rest[0] if op == "add" else x - rest[0]
+    if op in ("mul", "div"):
+        return x * (rest[0] if op == "mul" else rest[0] ** -1)
     if op in _POWERS or (op == "pow" and not isinstance(node.operands[1], Node)):
         return x ** (_POWERS.get(op) or node.operands[1])
     if op in _FUNCTIONS:

@@ -120,7 +120,7 @@ def _examine(module: nn.Module, excluded: tuple[str, ...]) -> tuple[str | None, 
     dtype = next((tensor.dtype for tensor in own if tensor.dtype in FLOATS), torch.float32)
     counts = [value for value in module.__dict__.values() if type(value) is int and value > 1]
     width = max(own[0].shape, default=8) if own else next(iter(counts), 8)
-    misses = []
+    misses: list[str] = []
     for rank in _RANKS:
         program = Program(
             module,
@@ -133,7 +133,7 @@ def _examine(module: nn.Module, excluded: tuple[str, ...]) -> tuple[str | None, 
         if program.steps:
             return " and ".join(program.patterns), None, program.absorbed
         telling = _TELLING & {*program.ops, *code.co_names} and "child" not in program.ops
-        misses += filter(None, [program.miss or (telling and program.failure)])
+        misses += filter(None, [program.miss or (program.failure if telling else None)])
         if "child" in program.ops and not misses:
             break  # a container, for which no other rank will do better
     return None, misses[0] if misses else None, set()

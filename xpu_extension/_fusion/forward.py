@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -37,6 +37,12 @@ class FusedForward:
     def __signature__(self) -> inspect.Signature:
         module: Any = self.module()
         return inspect.signature(MethodType(type(module).forward, module))
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        module: Any = self.module()
+        return type(module).forward.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()

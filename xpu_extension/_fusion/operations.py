@@ -67,7 +67,7 @@ def _variance(op: str) -> Callable[..., Parsed]:
 
 def _to(input: Node, *args: Any, **kwargs: Any) -> Parsed:
     targets = [target for target in (*args, *kwargs.values()) if target is not None]
-    dtypes = [target.dtype if isinstance(target, Node) else target for target in targets]
+    dtypes: list[Any] = [target.dtype if isinstance(target, Node) else target for target in targets]
     devices = [torch.device(dtypes.pop(0))] if dtypes and isinstance(dtypes[0], str | torch.device) else []
     if len(dtypes) > 1 or not all(isinstance(dtype, torch.dtype) and dtype.is_floating_point for dtype in dtypes):
         raise Unrecognised("it converts to something other than a float")

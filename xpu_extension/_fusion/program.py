@@ -22,7 +22,7 @@ Step = Callable[[nn.Module, Values], Any]
 
 
 class Surprise(Exception):
-    """A submodule's result is not of the dtype that the forward was traced with, and the forward depends on it."""
+    """A submodule's result is no tensor, or is of another dtype than the traced one when the forward asked."""
 
 
 class Program:
@@ -32,7 +32,8 @@ class Program:
         trace = Trace(module, context, shape).run()
         graph = trace.graph
         self.ops = {node.op for node in graph.nodes}
-        self.failure, self.miss = trace.failure, None
+        self.failure = trace.failure
+        self.miss: str | None = None
         found = [] if trace.failure else self._matches(graph, excluded)
         # A submodule that is a whole match is fused itself. Taking it over gains only where its result can be rounded.
         gains = any(_is_own(region) or _feeds_a_product(region) for region, _ in found)
@@ -125,7 +126,7 @@ def _child_step(node: Node) -> Step:
 
     def call(module: nn.Module, values: Values) -> Any:
         result = get(module)(values[source])
-        if checked and getattr(result, "dtype", None) != node.dtype:
+        if not isinstance(result, Tensor) or (checked and result.dtype != node.dtype):
             raise Surprise
         return result
 

@@ -4,38 +4,19 @@ from __future__ import annotations
 
 import dis
 import functools
-import math
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
 from .graph import Unrecognised
+from .outside import Outside, is_library
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-PLAIN = (bool, int, float, str, type(None))
-_HARMLESS = {
-    len,
-    isinstance,
-    issubclass,
-    getattr,
-    hasattr,
-    callable,
-    iter,
-    next,
-    min,
-    max,
-    abs,
-    sum,
-    all,
-    any,
-    pow,
-    round,
-}
+_HARMLESS = {len, isinstance, issubclass, getattr, hasattr, callable, iter, min, max, abs, sum, all, any, pow, round}
 _READERS = {"get", "keys", "values", "items", "index", "count", "startswith", "endswith", "lower", "upper"}
 _WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
-_LIBRARIES = ("torch.", "xpu_extension.", "typing.", "abc.", "contextlib.", "functools.")
 
 
 def trusted(function: F) -> F:
@@ -62,14 +43,13 @@ def _writes(code: CodeType) -> bool:
 
 
 class Watch:
-    """A profile function. It stops the forward before anything with a side effect, and notes the globals it can see."""
+    """A profile function. It stops the forward before anything with a side effect, and notes what else it can see."""
 
-    def __init__(self) -> None:
-        self.globals: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        """Each as (namespace, name, value)."""
+    def __init__(self, outside: Outside) -> None:
+        self._outside = outside
 
     def __call__(self, frame: FrameType, event: str, called: Any) -> None:
-        if event not in ("call", "c_call") or f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+        if event not in ("call", "c_call") or is_library(frame.f_globals.get("__name__")):
             return
         if event == "c_call":
             if not _is_harmless(called):
@@ -78,25 +58,7 @@ class Watch:
         code = frame.f_code
         if _writes(code):
             raise Unrecognised(f"{code.co_name} assigns to something outside itself")
-        for name in code.co_names:
-            if name in frame.f_globals:
-                self.note(frame.f_globals, name, code.co_names)
-
-    def note(self, namespace: Any, name: str, names: tuple[str, ...]) -> None:
-        """The variable, and those of its attributes that are among the `names`."""
-        value = namespace[name]
-        if (id(namespace), name) in self.globals and isinstance(value, PLAIN):
-            return
-        library = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-        if value is math or f"{library}.".startswith(_LIBRARIES):
-            return
-        if isinstance(value, list | dict | set):
-            raise Unrecognised(f"it reads {name}, which can change unseen")
-        known = (id(namespace), name) in self.globals
-        self.globals[id(namespace), name] = namespace, name, value
-        inner = getattr(value, "__dict__", {})
-        for attribute in () if known else inner.keys() & set(names):
-            self.note(inner, attribute, names)
+        self._outside.note_frame(frame)
 
 
 def _is_harmless(function: Any) -> bool:
@@ -104,4 +66,6 @@ def _is_harmless(function: Any) -> bool:
     if isinstance(owner, ModuleType) or owner is None:
         home = getattr(function, "__module__", None) or getattr(owner, "__name__", "torch")
         return function in _HARMLESS or home == "math" or f"{home}.".startswith("torch.")
-    return function.__name__ in _READERS or f"{getattr(owner, '__module__', '')}.".startswith("torch.")
+    if isinstance(owner, dict | list | tuple | str):
+        return function.__name__ in _READERS
+    return f"{getattr(owner, '__module__', '')}.".startswith("torch.")

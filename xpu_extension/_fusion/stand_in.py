@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -12,7 +13,8 @@ import torch
 
 from .._private.torch_api import without_torch_function
 from .graph import Unrecognised
-from .purity import PLAIN, trusted
+from .outside import Outside, is_constant
+from .purity import trusted
 
 _ABSENT = object()
 
@@ -39,7 +41,7 @@ class Guards:
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
         self._summaries: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any], Any]] = {}
-        self.outside: list[Callable[[], bool]] = []
+        self.outside = Outside()
 
     def same(self, path: str, value: Any) -> None:
         self._values[path] = value
@@ -49,14 +51,17 @@ class Guards:
 
     def compiled(self) -> Callable[[torch.nn.Module], bool]:
         read, expected = operator.attrgetter(*self._values), tuple(self._values.values())
-        summaries, outside = list(self._summaries.values()), self.outside
+        summaries, outside = list(self._summaries.values()), list(self.outside.variables.values())
 
         def hold(module: torch.nn.Module) -> bool:
             try:
                 for get, summary, before in summaries:
                     if summary(get(module)) != before:
                         return False
-                return bool(read(module) == expected) and all([test() for test in outside])
+                for look, before in outside:
+                    if look() is not before:
+                        return False
+                return bool(read(module) == expected)
             except (AttributeError, KeyError, RuntimeError):
                 return False
 
@@ -84,8 +89,10 @@ class StandIn:
         if isinstance(found, FunctionType | property):
             host.guards.same(joined(path, f"__class__.{name}"), found)
             host.guards.alike(joined(path, "__dict__"), lambda own: name in own, target.__dict__, key=name)
+            function = found if isinstance(found, FunctionType) else found.fget
+            host.guards.outside.follow(name, function)
             return MethodType(found, self) if isinstance(found, FunctionType) else _Computed(found)
-        value = getattr(target, name, _ABSENT)
+        value: Any = getattr(target, name, _ABSENT)
         if value is _ABSENT:
             host.guards.alike(joined(path, "__dict__"), lambda own: _holds(own, name), target.__dict__, key=name)
             raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
@@ -99,7 +106,7 @@ class StandIn:
 
     def __getattribute__(self, name: str) -> Any:
         found = StandIn._find(self, name)
-        return found.getter.fget(self) if type(found) is _Computed else found
+        return found.getter.__get__(self) if type(found) is _Computed else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise Unrecognised(f"its forward sets {name}")
@@ -146,23 +153,18 @@ def _holds(own: dict[str, Any], name: str) -> bool:
     return name in own or any(name in own.get(store, ()) for store in ("_parameters", "_buffers", "_modules"))
 
 
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return isinstance(value, (*PLAIN, torch.dtype, torch.device))
-
-
 def _wrapped(host: Host, value: Any, path: str) -> Any:
     if isinstance(value, torch.Tensor):
         with without_torch_function():
             host.guards.alike(path, tensor_summary, value)
         return host.tensor(path, value)
-    if isinstance(value, list) and _is_constant(tuple(value)):
+    if isinstance(value, list) and is_constant(tuple(value)):
         host.guards.alike(path, _contents, value)
         return list(value)
     is_module = isinstance(value, torch.nn.Module)
-    if _is_constant(value) or (not is_module and (inspect.isroutine(value) or hasattr(value, "keywords"))):
+    if is_constant(value) or (not is_module and (inspect.isroutine(value) or isinstance(value, functools.partial))):
         host.guards.same(path, value)
+        host.guards.outside.follow(path, value)
         return value
     if not hasattr(value, "__dict__"):
         raise Unrecognised(f"it reads {path}, which can change unseen")

@@ -7,11 +7,9 @@ a few elementwise ops, as an activation is.
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from torch import Tensor, nn
 from .._private.torch_api import without_torch_function
 from .graph import Context, Graph, Node, Unrecognised
 from .operations import PRODUCTS
-from .purity import PLAIN, Watch, trusted
+from .purity import Watch, trusted
 from .recorder import Recorder
 from .stand_in import Guards, StandIn, joined
 
@@ -46,7 +44,7 @@ class Trace:
         self.inlined: list[str] = []
         """The paths of the submodules that would not be called, and so must have no hooks."""
         self._module, self._shape = module, shape
-        self._recorder, self._watch = Recorder(self.graph), Watch()
+        self._recorder, self._watch = Recorder(self.graph), Watch(self.guards.outside)
         self._attributes: dict[str, Tensor] = {}
 
     def run(self) -> Trace:
@@ -75,13 +73,10 @@ class Trace:
             self.failure = str(reason)
         except BaseException as error:
             self.failure = f"tracing it raised {type(error).__name__}"
-        for namespace, name, value in self._watch.globals.values():
-            self.guards.outside.append(_unchanged(namespace, name, value))
 
     def _forward(self, module: nn.Module, path: str, x: Tensor) -> Tensor:
         forward, before = type(module).forward, sys.getprofile()
-        for function in {forward, inspect.unwrap(forward)}:
-            self.guards.outside += [_same_cell(cell) for cell in getattr(function, "__closure__", None) or ()]
+        self.guards.outside.follow("forward", forward)
         stand_in: Any = StandIn(self, module, path)
         sys.setprofile(self._watch)
         try:
@@ -154,14 +149,3 @@ class Trace:
 
 def _never(x: Tensor) -> Tensor:
     raise AssertionError("a child is found by its path at each call")
-
-
-def _unchanged(namespace: Any, name: str, value: Any) -> Callable[[], bool]:
-    return lambda: namespace[name] is value
-
-
-def _same_cell(cell: Any) -> Callable[[], bool]:
-    value = cell.cell_contents
-    if not isinstance(value, PLAIN) and not callable(value):
-        raise Unrecognised("its forward closes over a value that can change unseen")
-    return lambda: cell.cell_contents is value
