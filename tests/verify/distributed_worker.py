@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.verify.fusion.compare import assert_close, fused_ops, with_fused_copy
+from tests.verify.fusion.modules import Layer, rows
 from tests.verify.small_model import EVERYTHING, assert_served, build
 from xpu_extension import disable, enable, use_open_triton
 
@@ -77,6 +79,38 @@ def hits_under(parallelize, mesh, device):
     return dict(block_report.hits)
 
 
+def fused_ddp(model, mesh):
+    return DistributedDataParallel(model)
+
+
+def fused_fsdp2(model, mesh):
+    for module in (model.norm, model.mlp.gate, model.mlp, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return model
+
+
+def hits_of_fused(parallelize, mesh, device):
+    """Asserts that a fused model ends with the weights and gradients of its original."""
+
+    def train(model):
+        model = parallelize(model, mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        return [whole(tensor) for parameter in model.parameters() for tensor in (parameter, parameter.grad)]
+
+    torch.manual_seed(0)
+    module, fused = with_fused_copy(Layer(), device)
+    torch.manual_seed(dist.get_rank())
+    x = rows(device)
+    with fused_ops(device) as report:
+        ours = train(fused)
+    assert_close(ours, train(module))
+    return dict(report.hits)
+
+
 def main(device_type, folder):
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cpu") if device_type == "cpu" else torch.device(device_type, rank)
@@ -85,8 +119,8 @@ def main(device_type, folder):
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
     mesh = init_device_mesh(device_type, (ranks,))
-    for parallelize in (ddp, fsdp2, tensor_parallel):
-        hits = hits_under(parallelize, mesh, device)
+    for parallelize in (ddp, fsdp2, tensor_parallel, fused_ddp, fused_fsdp2):
+        hits = (hits_of_fused if parallelize in (fused_ddp, fused_fsdp2) else hits_under)(parallelize, mesh, device)
         Path(folder, f"{parallelize.__name__}-{rank}.json").write_text(json.dumps(hits))
     dist.barrier()
     dist.destroy_process_group()

@@ -37,3 +37,7 @@ def test_every_rank_matches_native_and_is_served(device, tmp_path):
         for rank in range(ranks):
             hits = json.loads((tmp_path / f"{scheme}-{rank}.json").read_text())
             assert hits["native_layer_norm_backward"] == hits["cross_entropy"] == STEPS, (scheme, rank)
+    for scheme in ("fused_ddp", "fused_fsdp2"):
+        for rank in range(ranks):
+            hits = json.loads((tmp_path / f"{scheme}-{rank}.json").read_text())
+            assert hits["fused_norm_backward"] == hits["fused_activation_backward"] == STEPS, (scheme, rank)

@@ -74,7 +74,7 @@ def fuse(model: nn.Module, *, exclude: Names = None) -> Fusions:
     for name, module in model.named_modules():
         pattern, miss, parts = _examine(module, excluded)
         known = module.__dict__.get(STORED_NAME)
-        if known is not None and (pattern is None or known.excluded != excluded):
+        if known is not None and (pattern is None or known.excluded != excluded or known.module() is not module):
             uninstall(module)
         if pattern is not None and STORED_NAME not in module.__dict__:
             install(module, excluded)
@@ -116,6 +116,9 @@ def _examine(module: nn.Module, excluded: tuple[str, ...]) -> tuple[str | None, 
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     if code is None or isinstance(module, torch.jit.ScriptModule):
         return None, None, set()
+    home = type(module).forward.__module__ or ""
+    if home.startswith("torch.nn.modules.") and not home.endswith(("normalization", "instancenorm")):
+        return None, None, set()  # most of a model, and each is one op already
     own = [tensor for tensor in module.parameters(recurse=False) if not nn.parameter.is_lazy(tensor)]
     dtype = next((tensor.dtype for tensor in own if tensor.dtype in FLOATS), torch.float32)
     counts = [value for value in module.__dict__.values() if type(value) is int and value > 1]

@@ -6,9 +6,8 @@ A pickled model refers to `FusedForward` by this module's path, with its two arg
 
 from __future__ import annotations
 
-import inspect
 import weakref
-from types import CodeType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from .program import Program, Surprise
 from .tracing import STORED_NAME
 
 _REPLICATE = "_replicate_for_data_parallel"
+_OF_A_METHOD = "__wrapped__", "__name__", "__code__"
 _MOST_PROGRAMS = 16
 """For one context. They differ in the attributes or sizes that the forward read."""
 
@@ -33,19 +33,18 @@ class FusedForward:
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.module(), self.excluded)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
+    def __getattr__(self, name: str) -> Any:
+        """`inspect` and `torch.export` take it for the original method."""
+        if name not in _OF_A_METHOD:
+            raise AttributeError(name)
         module: Any = self.module()
-        return inspect.signature(MethodType(type(module).forward, module))
-
-    @property
-    def __code__(self) -> CodeType:
-        """`torch.export` reads it."""
-        module: Any = self.module()
-        return type(module).forward.__code__
+        original = MethodType(type(module).forward, module)
+        return original if name == "__wrapped__" else getattr(original, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
+        if module is None:
+            raise ReferenceError("this fused forward's module was deleted. After copy.copy, call fuse on the copy.")
         # A compiler does better with the original ops.
         if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
             return self._call(module, args[0])

@@ -83,9 +83,13 @@ class Recorder(TorchFunctionMode):
 
     @trusted
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with without_torch_function():  # a submodule's recorder lies inside its parent's
+            return self._record(function, args, kwargs or {})
+
+    def _record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         name = function.__self__.__name__ if name == "__get__" else name
-        given = tuple(map(self.node_of, args)), {key: self.node_of(value) for key, value in (kwargs or {}).items()}
+        given = tuple(map(self.node_of, args)), {key: self.node_of(value) for key, value in kwargs.items()}
         if name in ("dtype", "device", "shape", "size", "ndim", "dim", "is_floating_point"):
             return self._read(name, *given[0], **given[1])
         (op, operands, options), in_place = parse(function, *given)
@@ -95,8 +99,7 @@ class Recorder(TorchFunctionMode):
             raise Unrecognised(f"it calls {name} with other arguments")
         if any(device != self.graph.context.device for device in options.get("devices", ())):
             raise Unrecognised("it moves a tensor to another device")
-        with without_torch_function():
-            shape = function(*args, **kwargs or {}).shape if op == "view" else _shape(op, operands, options)
+        shape = function(*args, **kwargs).shape if op == "view" else _shape(op, operands, options)
         options["autocast"] = self.autocast()
         node = Node(
             op, self._dtype(op, operands, options), tuple(shape), operands, options, (function, *given), self.path

@@ -53,12 +53,17 @@ def with_fused_copy(module, device):
     return module, fused
 
 
+def upstream_of(y):
+    """Random, and exact in every dtype."""
+    return torch.randn(y.shape, generator=torch.Generator().manual_seed(1), device="cpu").mul(16).round().div(16)
+
+
 def step(module, x, autocast=None):
-    """The result and every gradient, for an upstream gradient that is the same in every dtype."""
+    """The result and every gradient."""
     x = x.detach().requires_grad_()
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
         y = module(x)
-    upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).mul(16).round().div(16)
+    upstream = upstream_of(y)
     return y.detach(), *torch.autograd.grad(y, [x, *module.parameters()], upstream.to(y), allow_unused=True)
 
 
@@ -69,7 +74,7 @@ def three_ways(module, fused, x, autocast=None):
     exact, wide = copy.deepcopy(module).to("cpu", torch.float64), x.to("cpu", torch.float64)
     with WithoutCasts():
         y = exact(wide.requires_grad_())
-    upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).mul(16).round().div(16)
+    upstream = upstream_of(y)
     reference = y.detach(), *torch.autograd.grad(y, [wide, *exact.parameters()], upstream.double(), allow_unused=True)
     sides = ours, step(module, x, autocast), reference
     return [[one if one is None else one.cpu() for one in side] for side in sides], report.hits

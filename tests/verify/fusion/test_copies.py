@@ -96,3 +96,13 @@ def test_replicate(device):
     with fused_ops(device) as report:
         torch.testing.assert_close(replica(x), module(x))
     assert report.hits.total() == 2
+
+
+def test_a_shallow_copy_has_to_be_fused_again(device):
+    module, fused = with_fused_copy(LlamaRMSNorm(), device)
+    twin = copy.copy(fused)
+    del fused
+    with pytest.raises(ReferenceError, match="call fuse on the copy"):
+        twin(rows(device))
+    fuse(twin)
+    assert check_agrees(module, twin, rows(device))

@@ -173,3 +173,19 @@ def test_empty_and_wrong_inputs_behave_as_before(device):
         assert fused(rows(device)[:0]).shape == (0, 8, WIDTH)
         with pytest.raises(RuntimeError, match="must match the size"):
             fused(rows(device)[..., :5])
+
+
+def test_a_gated_mlp_takes_in_a_hand_written_activation(device):
+    class GELU(nn.Module):
+        def forward(self, x):
+            return tanh_gelu(x)
+
+    module = GatedMLP()
+    module.act = GELU()
+    check_fuses(module, "gated_mlp", rows, device)
+
+
+def test_under_a_torch_function_mode(device):
+    module, fused = with_fused_copy(GatedMLP(), device)
+    with torch.device(device):
+        assert check_agrees(module, fused, rows(device))["fused_activation"] == 1

@@ -1,0 +1,130 @@
+"""A fused model under the rest of PyTorch gives what the original gives."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+from tests.verify.fusion.compare import assert_close, fused_ops, step, with_fused_copy
+from tests.verify.fusion.modules import WIDTH, Layer, images, randomised, rows
+from xpu_extension import fuse
+
+MODELS = {"layer": (Layer, rows), "group norm": (lambda: randomised(nn.GroupNorm(8, WIDTH)), images)}
+
+
+def gradients(model, x, y, **options):
+    return torch.autograd.grad(y.sin().sum(), [x, *model.parameters()], **options)
+
+
+def twice_differentiated(model, x):
+    first = gradients(model, x, model(x), create_graph=True)
+    return gradients(model, x, first[0])
+
+
+def compiled(model, x):
+    torch.compiler.reset()
+    y = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    return y, *gradients(model, x, y)
+
+
+def per_sample_gradients(model, x):
+    def loss(parameters, sample):
+        return torch.func.functional_call(model, parameters, sample[None]).sin().sum()
+
+    return torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), x).values()
+
+
+def with_other_parameters(model, x):
+    return [torch.func.functional_call(model, {name: one * 2 for name, one in model.named_parameters()}, x)]
+
+
+def forward_mode(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x.contiguous(), x.contiguous().cos())))
+
+
+def in_inference_mode(model, x):
+    with torch.inference_mode():
+        return [model(x)]
+
+
+def result_overwritten(model, x):
+    return gradients(model, x, model(x).mul_(2))
+
+
+USES = {
+    "double backward": (twice_differentiated, True),
+    "compile": (compiled, False),
+    "export": (lambda model, x: [torch.export.export(model, (x,)).module()(x)], False),
+    "strict export": (lambda model, x: [torch.export.export(model, (x,), strict=True).module()(x)], False),
+    "vmap of grad": (per_sample_gradients, False),
+    "functional_call": (with_other_parameters, True),
+    "forward mode": (forward_mode, False),
+    "inference mode": (in_inference_mode, True),
+    "result overwritten": (result_overwritten, True),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("name", USES)
+def test_use(name, model, device):
+    (use, is_fused), (build, draw) = USES[name], MODELS[model]
+    module, fused = with_fused_copy(build(), device)
+    x = draw(device).requires_grad_()
+    with fused_ops(device) as report:
+        ours = use(fused, x)
+    assert_close(ours, use(module, x))
+    assert bool(report.hits) == is_fused
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", ["forward", "backward", "forward and backward"])
+def test_checkpointing(inside, reentrant, device):
+    module, fused = with_fused_copy(Layer(), device)
+    x = rows(device).requires_grad_()
+
+    def during(phase):
+        return fused_ops(device) if phase in inside else contextlib.nullcontext()
+
+    with during("forward") as first:
+        loss = checkpoint(fused, x, use_reentrant=reentrant).sin().sum()
+    with during("backward") as second:
+        loss.backward()
+    assert_close([x.grad, *(one.grad for one in fused.parameters())], gradients(module, x, module(x)))
+    assert all(report.hits["fused_norm"] == 1 for report in (first, second) if report is not None)
+
+
+def test_an_optimizer_made_before_fuse(device):
+    def train(model, prepare):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+        prepare(model)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        return model.parameters()
+
+    module, other, x = Layer().to(device), Layer().to(device), rows(device)
+    other.load_state_dict(module.state_dict())
+    with fused_ops(device) as report:
+        assert_close(train(other, fuse), train(module, lambda model: None))
+    assert report.hits["fused_norm_backward"] == 2
+
+
+def test_frozen_parameters(device):
+    module, fused = with_fused_copy(Layer(), device)
+    x = rows(device).requires_grad_()
+    with fused_ops(device):
+        ours = torch.autograd.grad(fused.requires_grad_(False)(x).sin().sum(), x)
+    assert_close(ours, gradients(module, x, module(x))[:1])
+
+
+def test_fusing_inside_a_block_under_autocast_and_no_grad(device):
+    module, fused, x = Layer().to(device), Layer().to(device), rows(device)
+    fused.load_state_dict(module.state_dict())
+    with fused_ops(device), torch.autocast(device.type), torch.no_grad():
+        assert len(fuse(fused)) == 2
+    assert_close(step(fused, x), step(module, x))
