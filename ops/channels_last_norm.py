@@ -125,11 +125,11 @@ def channel_results(
         tl.store(out[0] + offsets(out, at), convert(values, out[0].dtype.element_ty), mask)
 
 
-def pixel_tile(channels: int, itemsize: int, operands: int) -> RowTile:
+def pixel_tile(channels: int, itemsize: int) -> RowTile:
     """Two vectors for each thread. Prefetching single elements would be slower than none."""
     vector = VECTOR_BYTES // itemsize
-    columns = min(power_of_two(channels), 64 if channels % 128 else 128)
-    return RowTile(256 * vector // columns, columns, 128, stages=1 if channels % vector else 5 - operands)
+    columns = min(power_of_two(channels), 64)
+    return RowTile(256 * vector // columns, columns, 128, stages=1 if channels % vector else 4)
 
 
 class _Passes:
@@ -138,7 +138,7 @@ class _Passes:
     def __init__(self, plan: Plan, x: Tensor, grad: Tensor | None, groups: int) -> None:
         self.plan, self.tensors = plan, [x, grad or x]
         self.samples, self.channels, self.pixels = *x.shape[:2], math.prod(x.shape[2:])
-        self.tile = tile = pixel_tile(self.channels, max([one.dtype.itemsize for one in self.tensors]), 1 + bool(grad))
+        self.tile = tile = pixel_tile(self.channels, max([one.dtype.itemsize for one in self.tensors]))
         blocks, steps = self.samples * cdiv(self.channels, tile.columns), cdiv(self.pixels, tile.rows)
         # Enough programs for several waves, unless they would then spend their time on their sums.
         each = min(max(8, blocks * steps // (32 * plan.device.multiprocessors)), MAX_CHAIN * (1 + (x.dtype in HALVES)))

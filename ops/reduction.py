@@ -90,19 +90,27 @@ def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile
             across = power_of_two(rows)
     elif rows * length <= 2**15:
         return second_tile(device, rows, length)
+    elif length <= 256 and rows >= 2**15:
+        return short_tile(kept, reduced, itemsize, ragged)
     else:
         across = _widened(device, min(power_of_two(kept[0][0]), 64), area, rows, length // 4)
     blocks, steps = cdiv(rows, across), cdiv(length, area // across)
     # Two prefetching programs fill a multiprocessor. A second launch costs about as much as 8 steps.
     resident, stages = 2, 3
-    if (
-        kept
-        and not _reduced_is_fastest(kept, reduced)
-        and (ragged or (steps < 4 and blocks > 4 * device.multiprocessors))
-    ):
-        resident, stages = 4, 1  # prefetching single elements is slow, and a short loop has nothing to overlap
+    if kept and ragged and not _reduced_is_fastest(kept, reduced):
+        resident, stages = 4, 1  # prefetching single elements is slow
     splits = min(resident * device.multiprocessors // blocks, steps // 2) if steps > 8 else 1
     return Tile(across, area // across, 256, max(1, splits), stages)
+
+
+def short_tile(kept: Dims, reduced: Dims, itemsize: int, ragged: bool) -> Tile:
+    """For many short columns. Two warps spend the least on adding up across threads at the end."""
+    length = _count(reduced)
+    if ragged:
+        return Tile(128, 32, 128) if length > 8 else Tile(512, 4, 128)
+    # Prefetching bypasses the first-level cache, which runs of less than a sector need.
+    stages = 3 if kept[0][0] * itemsize >= 32 else 1
+    return Tile(128, 16, 64, stages=stages) if length > 32 and stages > 1 else Tile(512, 4, 64, stages=stages)
 
 
 def second_tile(device: Device, rows: int, length: int) -> Tile:

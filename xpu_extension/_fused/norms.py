@@ -3,7 +3,6 @@
 Both normalise some view of x over some of its dimensions, so that a `_View` is all that tells them apart here.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -119,8 +118,10 @@ class FusedNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, rest: Any) -> Tensor:
         y, mean, rstd = norm.forward(x, weight, bias, *rest)
         ctx.save_for_backward(x, weight, mean, rstd)
-        dtypes = [parameter.dtype for parameter in (weight, bias) if parameter is not None]
-        ctx.norm, ctx.rest = norm, (rest[0], functools.reduce(torch.promote_types, dtypes or [x.dtype]), *rest[2:])
+        dtype = x.dtype if weight is None else weight.dtype
+        if bias is not None and bias.dtype != dtype:
+            dtype = torch.promote_types(dtype, bias.dtype)
+        ctx.norm, ctx.rest = norm, (rest[0], dtype, *rest[2:])
         return y
 
     @staticmethod

@@ -15,9 +15,9 @@ from .._dtypes import FLOATS
 from .._selection import Names, nearest
 from .forward import install, uninstall
 from .graph import Context
+from .paths import joined
 from .patterns import NAMES
 from .program import Program
-from .stand_in import joined
 from .tracing import STORED_NAME, has_own_forward
 
 _TELLING = {"rsqrt", "sqrt", "var", "std", "var_mean", "tanh", "sigmoid", "silu", "gelu", "group_norm", "instance_norm"}

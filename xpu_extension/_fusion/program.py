@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 
 from .._private.torch_api import has_hooks
 from .graph import Context, Graph, Node, Unrecognised
+from .paths import reader
 from .patterns import MATCHERS
 from .regions import Match, Region, regions_of
 from .tracing import Trace
 
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
 Values = dict[Node | None, Any]
 Step = Callable[[nn.Module, Values], Any]
 
@@ -39,9 +39,9 @@ class Program:
         gains = any(_is_own(region) or _feeds_a_product(region) for region, _ in found)
         self.patterns = list(dict.fromkeys(match.pattern for _, match in found)) if gains else []
         self.absorbed = {node.path for region, _ in found for node in region.nodes if node.path} if gains else set()
-        self.steps = _steps(graph, found) if gains else []
+        self.steps = _steps(module, graph, found) if gains else []
         self._input, self._output, self._sizes = graph.nodes[0], graph.output, list(graph.sizes.items())
-        self._inlined, self._guards = [operator.attrgetter(path) for path in trace.inlined], trace.guards.compiled()
+        self._inlined, self._guards = [reader(module, path) for path in trace.inlined], trace.guards.compiled(module)
 
     def _matches(self, graph: Graph, excluded: Collection[str]) -> list[tuple[Region, Match]]:
         found = []
@@ -65,7 +65,10 @@ class Program:
         return self._guards(module)
 
     def can_run(self, module: nn.Module) -> bool:
-        return bool(self.steps) and not any([has_hooks(get(module)) for get in self._inlined])
+        for get in self._inlined:
+            if has_hooks(get(module)):
+                return False
+        return bool(self.steps)
 
     def run(self, module: nn.Module, x: Tensor) -> Any:
         values: Values = {None: None, self._input: x}
@@ -84,7 +87,9 @@ def _feeds_a_product(region: Region) -> bool:
     return any(user.options.get("rounds_input") for user in region.graph.users(region.root))
 
 
-def _steps(graph: Graph, found: Sequence[tuple[Region, Match]]) -> list[tuple[Node, Step, list[Node]]]:
+def _steps(
+    module: nn.Module, graph: Graph, found: Sequence[tuple[Region, Match]]
+) -> list[tuple[Node, Step, list[Node]]]:
     """Each with the values that are dead after it, so that they take memory no longer than in the forward."""
     fused = {region.root: (region, match) for region, match in found}
     inside = {node for region, _ in found for node in region.nodes[:-1]}
@@ -97,16 +102,15 @@ def _steps(graph: Graph, found: Sequence[tuple[Region, Match]]) -> list[tuple[No
             {one: None for member in members for one in member.inputs if one not in needed and one not in members}
         )
         needed.update(dead)
-        steps.append((node, _fused_step(*fused[node], graph) if node in fused else _step(node, graph), dead))
+        if node.op in ("attribute", "child"):
+            step = _fetching_step(node, reader(module, node.path))
+        else:
+            step = _fused_step(*fused[node], graph) if node in fused else _step(node, graph)
+        steps.append((node, step, dead))
     return steps[::-1]
 
 
 def _step(node: Node, graph: Graph) -> Step:
-    if node.op == "attribute":
-        get = operator.attrgetter(node.path)
-        return lambda module, values: get(module)
-    if node.op == "child":
-        return _child_step(node)
     assert node.call
     (function, args, kwargs), autocast = node.call, node.options.get("autocast", graph.context.autocast)
     device_type, changes_mode = graph.context.device.type, autocast != graph.context.autocast
@@ -121,8 +125,10 @@ def _step(node: Node, graph: Graph) -> Step:
     return call
 
 
-def _child_step(node: Node) -> Step:
-    get, source, checked = operator.attrgetter(node.path), node.operands[0], node.options.get("dtype_read")
+def _fetching_step(node: Node, get: Callable[[nn.Module], Any]) -> Step:
+    if node.op == "attribute":
+        return lambda module, values: get(module)
+    source, checked = node.operands[0], node.options.get("dtype_read")
 
     def call(module: nn.Module, values: Values) -> Any:
         result = get(module)(values[source])
@@ -141,7 +147,7 @@ def _fused_step(region: Region, match: Match, graph: Graph) -> Step:
     def call(module: nn.Module, values: Values) -> Any:
         for node, dtype in given:
             value = values[node]
-            if type(value) not in _PLAIN or value.dtype != dtype or value.is_nested or value.layout != torch.strided:
+            if type(value) not in _PLAIN or value.dtype is not dtype or value.is_nested or value.layout is not _STRIDED:
                 break
         else:
             if (result := run(*[values[node] for node in inputs])) is not None:

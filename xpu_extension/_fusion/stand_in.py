@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
 
-from .._private.torch_api import without_torch_function
+from .._private.torch_api import MODULE_STORES, without_torch_function
 from .graph import Unrecognised
 from .outside import Outside, is_constant
+from .paths import joined, reader
 from .purity import trusted
 
 _ABSENT = object()
@@ -40,18 +40,19 @@ class Guards:
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        self._summaries: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any], Any]] = {}
+        self._summaries: dict[str, tuple[str, Callable[[Any], Any], Any]] = {}
         self.outside = Outside()
 
     def same(self, path: str, value: Any) -> None:
         self._values[path] = value
 
     def alike(self, path: str, summary: Callable[[Any], Any], value: Any, key: str = "") -> None:
-        self._summaries[path + key] = operator.attrgetter(path), summary, summary(value)
+        self._summaries[path + key] = path, summary, summary(value)
 
-    def compiled(self) -> Callable[[torch.nn.Module], bool]:
-        read, expected = operator.attrgetter(*self._values), tuple(self._values.values())
-        summaries, outside = list(self._summaries.values()), list(self.outside.variables.values())
+    def compiled(self, traced: torch.nn.Module) -> Callable[[torch.nn.Module], bool]:
+        read, expected = reader(traced, *self._values), tuple(self._values.values())
+        summaries = [(reader(traced, path), *rest) for path, *rest in self._summaries.values()]
+        outside = list(self.outside.variables.values())
 
         def hold(module: torch.nn.Module) -> bool:
             try:
@@ -66,10 +67,6 @@ class Guards:
                 return False
 
         return hold
-
-
-def joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 class StandIn:
@@ -150,7 +147,7 @@ def _state(stand_in: StandIn) -> tuple[Host, Any, str]:
 
 
 def _holds(own: dict[str, Any], name: str) -> bool:
-    return name in own or any(name in own.get(store, ()) for store in ("_parameters", "_buffers", "_modules"))
+    return name in own or any(name in own.get(store, ()) for store in MODULE_STORES)
 
 
 def _wrapped(host: Host, value: Any, path: str) -> Any:

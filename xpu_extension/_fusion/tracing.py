@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from .._private.torch_api import without_torch_function
 from .graph import Context, Graph, Node, Unrecognised
 from .operations import PRODUCTS
+from .paths import joined
 from .purity import Watch, trusted
 from .recorder import Recorder
-from .stand_in import Guards, StandIn, joined
+from .stand_in import Guards, StandIn
 
 STORED_NAME = "_xpu_extension_forward"
 """Where a fused module keeps its forward, in case something else takes the name `forward` later."""

@@ -131,6 +131,16 @@ def autocasts(op: str, device_type: str) -> bool:
     return hasattr(torch._C.DispatchKey, key) and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
 
 
+MODULE_STORES = "_parameters", "_buffers", "_modules"
+
+
+def store_of(module: torch.nn.Module, name: str) -> str | None:
+    """Which of the module's dicts holds that attribute, unless ordinary lookup finds it."""
+    if name in module.__dict__ or hasattr(type(module), name):
+        return None
+    return next((store for store in MODULE_STORES if name in module.__dict__.get(store, ())), None)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling it does more than run its forward."""
     if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:

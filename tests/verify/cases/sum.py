@@ -101,6 +101,7 @@ LAYOUTS = [
 
 LARGE = [
     total("many short odd rows", Input((16400, 87), bfloat16), 1),
+    total("many short columns", Input((300, 40, 120), bfloat16), 1, gpu=True),
     total("large columns", Input((4096, 4096), bfloat16), 0, gpu=True),
     total("large rows", Input((4096, 4096), bfloat16), 1, gpu=True),
     total("large everything", Input((4096, 4096), mean=0.1), None, gpu=True),

@@ -46,11 +46,14 @@ def _matched(region: Region, inputs: list[Node | None], options: tuple) -> Match
     widths |= {node.options["width"] for node in region.nodes if node.op in _NATIVE}
     native = bool(region.ops & _NATIVE)
 
-    def run(x: Tensor, *parameters: Tensor | None) -> Tensor | None:
+    flat = all(len(node.shape) == 1 for node in inputs[1:] if node)
+
+    def run(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
         # PyTorch's own norms return a contiguous tensor, where ours keeps the input's layout.
         if (widths and widths != {x.shape[dim]}) or (native and not x.is_contiguous()):
             return None
-        weight, bias = (one if one is None or one.dim() == 1 else one.reshape(-1) for one in parameters)
+        if not flat:
+            weight, bias = (one if one is None else one.reshape(-1) for one in (weight, bias))
         return row_norm(x, weight, bias, *options)
 
     return Match("layer_norm" if centre else "rms_norm", inputs, run)
