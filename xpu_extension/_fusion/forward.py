@@ -1,7 +1,7 @@
 """What a fused module has for its forward.
 
-A pickled model refers to `FusedForward` by this module's path, with its two arguments and the two attributes that
-`install` sets. None of those may change.
+A pickled model refers to `FusedForward` by this module's path, with its two arguments, its method `replicate` and the
+three attributes that `install` sets. None of those may change.
 """
 
 from __future__ import annotations
@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from .._dtypes import FLOATS
-from .._private.torch_api import hide_from_dynamo, is_plain_eager
+from .._private.torch_api import REPLICATE, hide_from_dynamo, is_plain_eager
 from .graph import Context
 from .program import Program, Surprise
 from .tracing import STORED_NAME
 
-_REPLICATE = "_replicate_for_data_parallel"
 _OF_A_METHOD = "__wrapped__", "__name__", "__code__"
 _MOST_PROGRAMS = 16
 """For one context. They differ in the attributes or sizes that the forward read."""
@@ -80,7 +79,7 @@ class FusedForward:
     def replicate(self) -> nn.Module:
         """`nn.DataParallel` copies a module's attributes, and this forward would use the first device's weights."""
         module: Any = self.module()
-        replica = getattr(type(module), _REPLICATE)(module)
+        replica = getattr(type(module), REPLICATE)(module)
         wraps_it = replica.__dict__.get("forward") is not self
         uninstall(replica)
         if not wraps_it:
@@ -90,12 +89,12 @@ class FusedForward:
 
 def install(module: nn.Module, excluded: tuple[str, ...]) -> None:
     forward = FusedForward(module, excluded)
-    module.__dict__.update({"forward": forward, STORED_NAME: forward, _REPLICATE: forward.replicate})
+    module.__dict__.update({"forward": forward, STORED_NAME: forward, REPLICATE: forward.replicate})
 
 
 def uninstall(module: nn.Module) -> None:
     own = module.__dict__
     if (forward := own.pop(STORED_NAME, None)) is not None:
-        own.pop(_REPLICATE, None)
+        own.pop(REPLICATE, None)
         if own.get("forward") is forward:
             del own["forward"]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .._private.torch_api import MODULE_STORES, without_torch_function
+from .._private.torch_api import MODULE_STORES, SUBMODULES, without_torch_function
 from .graph import Unrecognised
 from .outside import Outside, is_constant
 from .paths import joined, reader
@@ -96,7 +96,7 @@ class StandIn:
         if isinstance(value, MethodType) and value.__self__ is target:
             host.guards.same(f"{where}.__func__", value.__func__)
             return MethodType(value.__func__, self)
-        if name == "_modules":
+        if name == SUBMODULES:
             host.guards.alike(where, _contents, value)
             return {key: _wrapped(host, child, joined(path, key)) for key, child in value.items()}
         return _wrapped(host, value, where)

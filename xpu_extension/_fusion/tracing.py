@@ -24,7 +24,7 @@ from .recorder import Recorder
 from .stand_in import Guards, StandIn
 
 STORED_NAME = "_xpu_extension_forward"
-"""Where a fused module keeps its forward, in case something else takes the name `forward` later."""
+"""Where a fused module keeps its forward, in case something else takes the name `forward`. Pickles hold it."""
 
 
 def has_own_forward(module: nn.Module) -> bool:

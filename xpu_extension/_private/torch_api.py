@@ -131,7 +131,10 @@ def autocasts(op: str, device_type: str) -> bool:
     return hasattr(torch._C.DispatchKey, key) and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
 
 
-MODULE_STORES = "_parameters", "_buffers", "_modules"
+SUBMODULES = "_modules"
+MODULE_STORES = "_parameters", "_buffers", SUBMODULES
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which `nn.DataParallel` copies a module."""
 
 
 def store_of(module: torch.nn.Module, name: str) -> str | None:
