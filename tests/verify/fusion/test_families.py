@@ -88,8 +88,7 @@ def test_language_model(name, device):
 
 
 @pytest.mark.parametrize("name", IMAGE_MODELS)
-def test_image_model(name, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_image_model(name, device):
     family, options, patterns = IMAGE_MODELS[name]
     model = randomised(timm.create_model(family, num_classes=8, **options)).to(memory_format=torch.channels_last)
     x = torch.randn(2, 3, 32, 32).to(device, memory_format=torch.channels_last)
@@ -98,7 +97,8 @@ def test_image_model(name, device, monkeypatch):
         logits = model(x)
         return logits, nn.functional.cross_entropy(logits, torch.arange(2, device=device))
 
-    check_trains_alike(model, run, patterns, device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check_trains_alike(model, run, patterns, device)
 
 
 @functools.cache
