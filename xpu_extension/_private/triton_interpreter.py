@@ -24,6 +24,7 @@ from ..ops.plan import Kind
 from .triton_api import LOCK, constant
 
 _SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
+_plain_binary = interpreter.InterpreterBuilder.binary_op
 # The interpreter patches the language modules that it finds among a function's globals.
 _SEES_LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 
@@ -67,6 +68,7 @@ def _patched() -> Iterator[None]:
         # NumPy 2.4 no longer converts a one-element array to an int.
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(interpreter.InterpreterBuilder, "cast_impl", _cast)
+        scope.set_attr(interpreter.InterpreterBuilder, "binary_op", _binary)
         scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add)
         for name in ("create_sdiv", "create_udiv"):
             scope.set_attr(interpreter.InterpreterBuilder, name, _divide_integers)
@@ -91,6 +93,12 @@ def _cast(builder: Any, source: Any, target: Any) -> Any:
         bits = data.view(np.uint32)
         data = np.where(np.isnan(data), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
     return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(target)), target.scalar)
+
+
+def _binary(builder: Any, *args: Any) -> Any:
+    """The interpreter gives a comparison the type of its operands, and so widens it when it is broadcast."""
+    result = _plain_binary(builder, *args)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
 def _fused_multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
