@@ -29,7 +29,7 @@ COVERS = {
     "group_norm": "Any rank from 2, affine or not. On a GPU, PyTorch first copies a channels_last input",
     "instance_norm": "1-D to 3-D, affine or not, running statistics, evaluation",
     "fused_norm fused_activation channels_last_norm": "What [fused modules](fuse.md) call",
-    "norm_multiply_dropout": "[The fused op](fused-op.md)",
+    "norm_multiply_dropout": "[Its own page](fused-op.md)",
 }
 
 
