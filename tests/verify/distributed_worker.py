@@ -119,9 +119,10 @@ def main(device_type, folder):
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
     mesh = init_device_mesh(device_type, (ranks,))
-    for parallelize in (ddp, fsdp2, tensor_parallel, fused_ddp, fused_fsdp2):
-        hits = (hits_of_fused if parallelize in (fused_ddp, fused_fsdp2) else hits_under)(parallelize, mesh, device)
-        Path(folder, f"{parallelize.__name__}-{rank}.json").write_text(json.dumps(hits))
+    for run, schemes in ((hits_under, (ddp, fsdp2, tensor_parallel)), (hits_of_fused, (fused_ddp, fused_fsdp2))):
+        for parallelize in schemes:
+            hits = run(parallelize, mesh, device)
+            Path(folder, f"{parallelize.__name__}-{rank}.json").write_text(json.dumps(hits))
     dist.barrier()
     dist.destroy_process_group()
 

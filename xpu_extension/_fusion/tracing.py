@@ -91,7 +91,7 @@ class Trace:
     def tensor(self, path: str, value: Tensor) -> Tensor:
         if path not in self._attributes:
             with without_torch_function():
-                node = Node("attribute", value.dtype, tuple(value.shape), options={"type": type(value)}, path=path)
+                node = Node("attribute", value.dtype, tuple(value.shape), path=path)
             self._attributes[path] = self._recorder.add(node)
         return self._attributes[path]
 

@@ -11,7 +11,6 @@ from ..._fused.activation import Form
 from ..algebra import Expression, atom
 from ..graph import Node, Unrecognised
 
-OPS = {"tanh", "sigmoid", "erf", "silu", "gelu"}
 _TANH_GELU = 1.5957691216057308, 0.07135481627260025
 _CLOSE = 1e-5
 """Models spell their constants to 6 digits or more. The kernel is given the module's own."""
