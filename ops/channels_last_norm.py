@@ -17,7 +17,7 @@ from .addressing import as_vector, cdiv, dims_of, index_type, offsets, operand, 
 from .channel_pools import pool_channels
 from .dtypes import HALVES, compute_type, convert
 from .language import jit, tl
-from .norm_arguments import check_fused, fused_gradients
+from .norm_arguments import check_fused, check_statistics, fused_gradients
 from .plan import VECTOR_BYTES, Operand, Plan, Scalar, Tensor, integer, require
 from .planes import pivot_of
 from .reduction import MAX_CHAIN, reduce_dims
@@ -193,9 +193,8 @@ def backward(
     """`dtype` is that of the parameters."""
     require(len(x.shape) > 2 and groups > 0 and x.shape[1] % groups == 0 and grad.shape == x.shape)
     compute, passes = check_fused(plan, x, x.shape[1], weight, dtype=grad.dtype), _Passes(plan, x, grad, groups)
-    require(
-        all([(one.dtype, one.shape, one.strides) == (compute, (x.shape[0] * groups,), (1,)) for one in (means, rstds)])
-    )
+    check_statistics(x.shape[0] * groups, compute, means, rstds)
+    require(means.strides == rstds.strides == (1,))
     d_x, d_weight, d_bias = fused_gradients(plan, x, x.shape[1], dtype, wanted)
     sums = passes.sums((means, rstds))
     if d_x.numel:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from .language import jit, tl
-from .norm_arguments import check_fused, fused_gradients
+from .norm_arguments import check_fused, check_statistics, fused_gradients
 from .plan import Plan, Scalar, Tensor, require
 from .pointwise import map_elements
 from .registry import register
@@ -74,7 +74,7 @@ def backward(
     require(0 <= dim < len(x.shape) and grad.shape == x.shape)
     width = x.shape[dim]
     compute = check_fused(plan, x, width, weight, dtype=grad.dtype)
-    require(all([(one.dtype, one.numel) == (compute, x.numel // width) for one in (rstds, means)[: 1 + centre]]))
+    check_statistics(x.numel // width, compute, *(rstds, means)[: 1 + centre])
     gradients = fused_gradients(plan, x, width, dtype, wanted)
     d_x, d_weight, d_bias = (gradient if gradient.numel else None for gradient in gradients)
     if any(wanted):

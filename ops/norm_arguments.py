@@ -38,11 +38,15 @@ def require_dtype(tensor: Tensor, dtype: torch.dtype) -> None:
         raise Unsupported("mixed dtypes")
 
 
-def check_saved(grad: Tensor, x: Tensor, count: int, dtype: torch.dtype, *statistics: Tensor) -> None:
-    require(grad.shape == x.shape)
+def check_statistics(count: int, dtype: torch.dtype, *statistics: Tensor) -> None:
     for saved in statistics:
         require(isinstance(saved, Tensor) and saved.numel == count)
         require_dtype(saved, dtype)
+
+
+def check_saved(grad: Tensor, x: Tensor, count: int, dtype: torch.dtype, *statistics: Tensor) -> None:
+    require(grad.shape == x.shape)
+    check_statistics(count, dtype, *statistics)
     require_dtype(grad, x.dtype)
 
 
