@@ -78,15 +78,19 @@ def _composed_backward(
     view = view_of(x, *options)
     n, _, rstd = view.standardise(x, eps)
     grad = grad.to(n.dtype).reshape(view.shape)
-    h = grad if weight is None else grad * view.scale(weight, n.dtype)
-    slope = (h * n).mean(view.dims, keepdim=True)
-    d_x = (h - h.mean(view.dims, keepdim=True) if view.centre else h) * rstd - n * (slope * rstd)
-    # A batched gradient cannot be copied into a plain tensor.
-    d_x = d_x.reshape(x.shape).to(x.dtype) if needs_composed_backward(grad) else _laid_out_as(x, d_x, x.dtype)
-    d_weight, d_bias = (
-        terms.sum_to_size(view.parameter_shape).reshape(-1).to(dtype, copy=True) for terms in (grad * n, grad)
-    )
-    return tuple(d if needed else x.new_empty(0) for d, needed in zip((d_x, d_weight, d_bias), wanted, strict=True))
+
+    def of_input() -> Tensor:
+        h = grad if weight is None else grad * view.scale(weight, n.dtype)
+        slope = (h * n).mean(view.dims, keepdim=True)
+        d_x = (h - h.mean(view.dims, keepdim=True) if view.centre else h) * rstd - n * (slope * rstd)
+        # A batched gradient cannot be copied into a plain tensor.
+        return d_x.reshape(x.shape).to(x.dtype) if needs_composed_backward(grad) else _laid_out_as(x, d_x, x.dtype)
+
+    def of_parameter(terms: Tensor) -> Tensor:
+        return terms.sum_to_size(view.parameter_shape).reshape(-1).to(dtype, copy=True)
+
+    gradients = of_input, lambda: of_parameter(grad * n), lambda: of_parameter(grad)
+    return tuple(find() if needed else x.new_empty(0) for find, needed in zip(gradients, wanted, strict=True))
 
 
 class Norm:
