@@ -11,7 +11,7 @@ from ..._fused.activation import Form
 from ..algebra import Expression, atom
 from ..graph import Node, Unrecognised
 
-_TANH_GELU = 1.5957691216057308, 0.07135481627260025
+_TANH_GELU = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
 _CLOSE = 1e-5
 """Models spell their constants to 6 digits or more. The kernel is given the module's own."""
 
