@@ -136,7 +136,17 @@ def _examine(module: nn.Module, excluded: tuple[str, ...]) -> tuple[str | None, 
         if program.steps:
             return " and ".join(program.patterns), None, program.absorbed
         telling = _TELLING & {*program.ops, *code.co_names} and "child" not in program.ops
-        misses += filter(None, [program.miss or (program.failure if telling else None)])
+        misses += filter(None, [program.miss or (_why_untraced(module, program.failure) if telling else None)])
         if "child" in program.ops and not misses:
             break  # a container, for which no other rank will do better
     return None, misses[0] if misses else None, set()
+
+
+def _why_untraced(module: nn.Module, failure: str | None) -> str | None:
+    if failure is None or any(isinstance(part, nn.ModuleList) for part in module.modules()):
+        return None  # a stack of layers is no near miss, though it may cap its logits with a tanh
+    try:
+        inspect.signature(type(module).forward).bind(module, None)
+    except TypeError:
+        return "its forward does not take just one tensor"
+    return failure

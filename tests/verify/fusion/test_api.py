@@ -100,6 +100,27 @@ def test_a_replaced_forward_is_kept():
     assert model.norm.forward is torch.neg
 
 
+def test_a_second_argument_is_named_as_the_reason():
+    class GatedNorm(nn.Module):
+        def forward(self, x, gate):
+            return rms(x) * gate.sigmoid()
+
+    assert fuse(GatedNorm()).near_misses == [("", "its forward does not take just one tensor")]
+
+
+def test_a_whole_model_is_no_near_miss():
+    class Capped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([Layer()])
+
+        def forward(self, x):
+            return torch.tanh(self.layers[0](x[:, -1:].cumsum(0)))
+
+    found = fuse(Capped())
+    assert (len(found), found.near_misses) == (2, [])
+
+
 def test_a_keyword_call(device):
     module, fused = with_fused_copy(Layer(), device)
     x = rows(device)
