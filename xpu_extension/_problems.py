@@ -25,3 +25,8 @@ def describe(error: BaseException) -> str:
     while root.__cause__ is not None:
         root = root.__cause__
     return f"{type(root).__name__}: {root}"
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether trying again may succeed, as after a full disk."""
+    return error is not None and (isinstance(error, OSError | MemoryError) or is_transient(error.__cause__))
