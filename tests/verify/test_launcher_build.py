@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -29,7 +30,7 @@ class Compiler:
         self.path.write_text(
             "#!/bin/sh\n"
             "for out; do :; done\n"
-            f'head -c 9999 "$BUILT" > "$out"; echo started >> "{self.log}"\n'
+            f'head -c 9999 "$BUILT" > "$out"; echo "$@" >> "{self.log}"\n'
             f'for _ in $(seq {10 * PATIENCE_SECONDS}); do [ -e "{self._go}" ] && break; sleep 0.1; done\n'
             'cat "$BUILT" > "$out"\n'
         )
@@ -86,11 +87,50 @@ def test_a_killed_build_leaves_nothing_in_the_way(compiler):
     assert compiler.runs() == 2
 
 
-def test_a_damaged_library_is_built_again(compiler):
+DAMAGE = {
+    "empty": lambda whole: b"",
+    "text": lambda whole: b"not a library",
+    "halved": lambda whole: whole[: len(whole) // 2],
+    "a byte short": lambda whole: whole[:-1],
+    "a hole": lambda whole: whole[:8192] + bytes(65536) + whole[8192 + 65536 :],
+    "one bit": lambda whole: whole[:50_000] + bytes([whole[50_000] ^ 1]) + whole[50_001:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_library_is_built_again(damage, compiler):
     cpp_build.cache_folder().mkdir()
-    cpp_build.library_path().write_text("not a library")
+    cpp_build.library_path().write_bytes(DAMAGE[damage](Path(os.environ["BUILT"]).read_bytes()))
+    assert not cpp_build.is_whole(cpp_build.library_path())
     compiler.finish()
-    assert cpp_build.load_launcher().MAX_OUTCOMES
+    for _ in range(2):
+        assert cpp_build.load_launcher().MAX_OUTCOMES
+    assert compiler.runs() == 1
+
+
+def test_a_damaged_library_that_cannot_be_built_again_is_not_loaded(compiler, monkeypatch):
+    cpp_build.cache_folder().mkdir()
+    cpp_build.library_path().write_bytes(DAMAGE["halved"](Path(os.environ["BUILT"]).read_bytes()))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(cpp_build.BuildError, match="not found"):
+        cpp_build.load_launcher()
+
+
+def test_pytorch_says_where_its_headers_and_libraries_are(compiler, monkeypatch):
+    monkeypatch.setattr("torch.utils.cpp_extension.include_paths", lambda: ["/conda/include", "/conda/include/api"])
+    monkeypatch.setattr("torch.utils.cpp_extension.library_paths", lambda: ["/conda/lib"])
+    compiler.finish()
+    cpp_build.load_launcher()
+    assert {"-I/conda/include", "-I/conda/include/api", "-L/conda/lib"} <= set(compiler.log.read_text().split())
+
+
+def test_a_build_needs_no_setuptools(compiler, monkeypatch):
+    monkeypatch.delattr(torch.utils, "cpp_extension", raising=False)
+    monkeypatch.delitem(sys.modules, "torch.utils.cpp_extension", raising=False)
+    monkeypatch.setitem(sys.modules, "setuptools", None)
+    compiler.finish()
+    cpp_build.load_launcher()
+    assert f"-I{Path(torch.__file__).parent / 'include'}" in compiler.log.read_text()
 
 
 def test_other_threads_run_during_a_build(compiler, block, x):
@@ -107,6 +147,7 @@ def test_other_threads_run_during_a_build(compiler, block, x):
 def test_a_cached_library_needs_no_compiler(monkeypatch):
     built_launcher()
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(cpp_build, "_torch_folders", None)  # nor the slow import behind this
     assert cpp_build.load_launcher().MAX_OUTCOMES
 
 

@@ -20,6 +20,7 @@ from .._progress import status
 
 NAME = "xpu_extension_launcher"
 SOURCES = Path(__file__).parent.parent / "csrc"
+DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class BuildError(Exception):
@@ -40,6 +41,15 @@ def library_path() -> Path:
     return cache_folder() / f"launcher-{digest.hexdigest()[:16]}{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
+def is_whole(path: Path) -> bool:
+    """A library ends with its own digest, since loading a damaged one can kill the process."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return content[-DIGEST_BYTES:] == hashlib.sha256(content[:-DIGEST_BYTES]).digest()
+
+
 def load_launcher() -> ModuleType:
     """A cached library needs neither a compiler nor a writable folder."""
     path = library_path()
@@ -58,6 +68,8 @@ def load_launcher() -> ModuleType:
 
 
 def _import(path: Path) -> ModuleType:
+    if not is_whole(path):
+        raise ImportError(f"{path} is missing or damaged")
     spec = importlib.util.spec_from_file_location(NAME, path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
@@ -105,11 +117,22 @@ def find_compiler() -> list[str]:
     raise BuildError(f"the C++ compiler {chosen[0]!r} (CXX) was not found" if chosen else "no C++ compiler was found")
 
 
+def _torch_folders() -> tuple[list[str], list[str]]:
+    """Those of its headers and of its libraries, which conda-forge and Linux distributions move."""
+    try:
+        from torch.utils import cpp_extension  # slow to import, so only a build does
+    except ImportError:  # it needs setuptools, which a slim image may lack
+        root = Path(torch.__file__).parent
+        return [str(root / "include")], [str(root / "lib")]
+    return cpp_extension.include_paths(), cpp_extension.library_paths()
+
+
 def _build(path: Path) -> None:
-    root = Path(torch.__file__).parent
-    includes = [f"-isystem{folder}" for folder in (root / "include", python_headers())]
-    libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
-    command = [*find_compiler(), *_flags(), *includes, str(SOURCES / "launcher.cpp"), *libraries]
+    compiler, (header_folders, library_folders) = find_compiler(), _torch_folders()
+    # Not -isystem, which for /usr/include would hide the C library's headers from the C++ library's.
+    includes = [f"-I{folder}" for folder in (*header_folders, python_headers())]
+    libraries = [*[f"-L{folder}" for folder in library_folders], "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    command = [*compiler, *_flags(), *includes, str(SOURCES / "launcher.cpp"), *libraries]
     with tempfile.TemporaryDirectory(prefix="building-", dir=path.parent) as folder:
         draft = Path(folder) / path.name
         code, output = _run_compiler([*command, "-o", str(draft)])
@@ -117,7 +140,9 @@ def _build(path: Path) -> None:
             errors = [line for line in output.splitlines() if "error" in line] or output.splitlines()
             raise BuildError(f"the C++ compiler failed with status {code}: {' '.join(errors[:3])}")
         # Only a whole file ever has the final name.
-        with draft.open("rb") as file:
+        with draft.open("r+b") as file:
+            file.write(hashlib.sha256(file.read()).digest())
+            file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
 
