@@ -85,5 +85,6 @@ def launch_boxes(plan: Plan, boxes: Sequence[tuple[Operand, Operand, Any]]) -> N
     ]
     # Among boxes of unlike sizes, most programs of the smaller ones would start only to find nothing to do.
     shared = len(boxes) if 2 * min(counts) > max(counts) else 1
-    programs, extent = cdiv(max(counts), tile.columns) * shared, (integer(shared), tile.columns, index_type(*tensors))
+    block = plan.device.coarsened(tile.columns, 1, lambda side: cdiv(max(counts), side) * shared)
+    programs, extent = cdiv(max(counts), block) * shared, (integer(shared), block, index_type(*tensors))
     plan.launch(boxed_copy, programs, tuple(arguments), *extent, threads=tile.threads)

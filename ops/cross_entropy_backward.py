@@ -106,12 +106,14 @@ def backward(
     matrices = Matrices.along(class_dim(log_p), log_p, d_x)
     weight_sum = reduce_dims(plan, weight, None, False, compute) if weight and smoothing else None
     tile = gradient_tile(matrices.width, log_p.dtype.itemsize, matrices.peeled, matrices.run)
+    blocks = cdiv(matrices.rows, tile.rows)
+    columns = plan.device.coarsened(tile.columns, tile.rows, lambda side: blocks * cdiv(matrices.width, side))
     plan.launch(
         cross_entropy_backward,
-        cdiv(matrices.rows, tile.rows) * cdiv(matrices.width, tile.columns),
+        blocks * cdiv(matrices.width, columns),
         *(*matrices.operands, operand(grad, dims_of(grad) or ((2, 0),)), labels),
         *(total_weight if reduction == MEAN else None, weight_sum, *matrices.extent),
-        *(tile.rows, tile.columns, matrices.peeled, compute, index_type(log_p, grad, target, weight or log_p)),
+        *(tile.rows, columns, matrices.peeled, compute, index_type(log_p, grad, target, weight or log_p)),
         threads=tile.threads,
     )
     return d_x

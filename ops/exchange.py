@@ -15,7 +15,7 @@ import torch
 
 from .dtypes import compute_type
 from .language import jit, tl
-from .plan import Device, Plan, Tensor, integer
+from .plan import Device, Plan, TargetFlag, Tensor, integer
 from .pointwise import identity, map_elements
 
 BLANK = -1
@@ -49,6 +49,7 @@ def exchange(
 ) -> tl.tuple:
     """Post a piece's numbers. Returns the next piece to measure, `pieces` or more if none, and the words now known."""
     SLOTS: tl.constexpr = known[0].shape[0]
+    UNCACHED: tl.constexpr = ".cv" if board[2] else ""
     slot = tl.arange(0, SLOTS)
     start, patience = board[0] + 2 * row * pieces, board[1]
     _post(start + piece, first)
@@ -57,8 +58,8 @@ def exchange(
     firsts, seconds = known
     polls, missing = tl.where(piece == own, patience, 1), piece
     while polls > 0:
-        firsts = tl.load(start + slot, firsts == -1, firsts, volatile=True)
-        seconds = tl.load(start + pieces + slot, seconds == -1, seconds, volatile=True)
+        firsts = tl.load(start + slot, firsts == -1, firsts, cache_modifier=UNCACHED, volatile=True)
+        seconds = tl.load(start + pieces + slot, seconds == -1, seconds, cache_modifier=UNCACHED, volatile=True)
         # Programs that give up together start on different pieces.
         missing = tl.min(tl.where((firsts == -1) | (seconds == -1), slot ^ own, SLOTS)) ^ own
         polls = tl.where(missing < pieces, polls - 1, 0)
@@ -76,9 +77,9 @@ class PieceTile(NamedTuple):
         """One for each thread. With fewer, each warp would read the board for itself, and they could disagree."""
         return max(device.warp_size, min(self.threads, device.max_threads))
 
-    def most_pieces(self, device: Device) -> int:
-        """No more than can run at once."""
-        return min(self.slots(device), 2 * device.multiprocessors)
+    def most_pieces(self, device: Device, rows: int) -> int:
+        """No more than can run at once, or than the grid has room for."""
+        return min(self.slots(device), 2 * device.multiprocessors, device.max_programs // rows or 1)
 
 
 def patience(device: Device) -> int:
@@ -92,4 +93,4 @@ def allocate_board(plan: Plan, x: Tensor, rows: int, pieces: int) -> tuple[Any, 
         return None
     board = plan.allocate(torch.int64 if compute_type(x.dtype) == torch.float64 else torch.int32, (2 * rows * pieces,))
     map_elements(plan, identity, board, [integer(BLANK)], board.dtype)
-    return board, integer(patience(plan.device))
+    return board, integer(patience(plan.device)), TargetFlag.MAY_DROP_VOLATILE

@@ -6,10 +6,11 @@ run-time scalar, so its answer holds for every call with the same metadata.
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ import torch
 
 VECTOR_BYTES = 16
 """The widest load, and so the only pointer alignment that a plan may rely on."""
+
+MAX_COARSE_AREA = 16384
+"""Elements in a tile that grew to shorten its grid. More would serve larger inputs, but may not fit on the chip."""
 
 remembered = functools.lru_cache(maxsize=512)
 """For planners' helpers. A new shape waits for its plan, and most of that plan is the same as the last one's."""
@@ -71,6 +75,12 @@ class Device:
         for dtype in dtypes:
             if dtype not in self.dtypes:
                 raise Unsupported("complex dtype" if dtype.is_complex else "unsupported dtype")
+
+    def coarsened(self, side: int, across: int, programs: Callable[[int], int]) -> int:
+        """One side of a `side` by `across` tile, doubled while `programs(side)` overflows the grid and it may grow."""
+        while programs(side) > self.max_programs and 2 * side * across <= MAX_COARSE_AREA:
+            side *= 2
+        return side
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +184,13 @@ def integer(value: int, divisor: int = 1) -> Number:
 def real(value: float, dtype: torch.dtype) -> Number:
     """A run-time float32 or float64."""
     return Number(float(value), kind_of(TYPE_NAMES[dtype], 1))
+
+
+class TargetFlag(enum.Enum):
+    """A constant that reaches the kernel as a bool: whether it holds for the back end that compiles it."""
+
+    MAY_DROP_VOLATILE = enum.auto()
+    """AMD's does, and takes the cache modifier ".cv" in its place. NVIDIA's refuses the two together."""
 
 
 @dataclass(slots=True)

@@ -71,6 +71,9 @@ def normalise_planes(
         arguments = *matrices, *parameters, statistics, eps.passed_as(compute)
         normalise_wide_rows(plan, arguments, NO_GATE, groups, width, index, planes.size)
         return
+    if cdiv(groups, tile.groups) > plan.device.max_programs:
+        across = tile.channels * tile.columns * tile.parts
+        tile = tile._replace(groups=plan.device.coarsened(tile.groups, across, lambda side: cdiv(groups, side)))
     plan.launch(
         plane_norm,
         cdiv(groups, tile.groups),

@@ -140,7 +140,7 @@ def normalise_rows(
         return
     plan.launch(
         row_norm,
-        tile.programs(device, rows, peeled),
+        min(tile.programs(device, rows, peeled), max(peeled, device.max_programs // peeled * peeled)),
         *arguments,
         *gate[:2],
         row_count(rows, axis, x),

@@ -103,7 +103,7 @@ def softmax_rows(
     """
     saved_is_read = saved is not None
     matrices = Matrices.along(dim, x, saved, out)
-    rows, width, peeled = matrices.rows, matrices.width, matrices.peeled
+    device, rows, width, peeled = plan.device, matrices.rows, matrices.width, matrices.peeled
     compute = compute_type(x.dtype)
     mode = saved_is_read, log, (out or x).dtype in HALVES
     index = index_type(*matrices.tensors)
@@ -111,9 +111,13 @@ def softmax_rows(
     if tile is None:
         return stream_rows(plan, matrices, loss, mode, index)
     sums = plan.allocate(compute, (1, rows)) if loss[2] else None
+    if (programs := tile.programs(device, rows, peeled)) > device.max_programs:
+        tall = device.coarsened(tile.rows, tile.columns * tile.parts, lambda side: cdiv(rows, side * peeled) * peeled)
+        tile = tile._replace(rows=tall)
+        programs = tile.programs(device, rows, peeled)
     plan.launch(
         row_softmax,
-        tile.programs(plan.device, rows, peeled),
+        programs,
         *(*matrices.operands, (loss[0], loss[1], sums, loss[3]), *matrices.extent),
         *(*tile.constants(peeled)[:4], mode, compute, index),
         threads=tile.threads,

@@ -120,7 +120,7 @@ def normalise_wide_rows(
     tile = piece_tile(width, x.dtype.itemsize)
     lanes = tile.threads * x.vector
     columns = lanes * tile.vectors
-    piece = columns * max(tile.steps, cdiv(width, columns * tile.most_pieces(device)))
+    piece = columns * max(tile.steps, cdiv(width, columns * tile.most_pieces(device, rows)))
     pieces = cdiv(width, piece)
     if gate is not NO_GATE or plane < columns:
         columns = lanes * min(2, tile.vectors)  # a gate or a parameter for each element takes registers

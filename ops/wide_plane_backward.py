@@ -159,7 +159,7 @@ def wide_plane_gradients(
     samples, groups, channels, size = planes
     device, x, d_x = plan.device, inputs[1].tensor, inputs[5]
     tile = piece_tile(channels * size, x.dtype.itemsize)
-    area, most = tile.threads * tile.vectors * x.vector, tile.most_pieces(device)
+    area, most = tile.threads * tile.vectors * x.vector, tile.most_pieces(device, samples * groups)
     lanes = min(power_of_two(size), tile.threads * x.vector)
     columns = min(power_of_two(size), area)
     rows = area // columns

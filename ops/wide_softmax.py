@@ -202,7 +202,7 @@ def stream_rows(
     step = lanes * tile.vectors
     steps = cdiv(width, step)
     # Pieces of equal length wait least for each other.
-    length = step * cdiv(steps, 1 if together > 1 else min(cdiv(steps, tile.steps), tile.most_pieces(device)))
+    length = step * cdiv(steps, 1 if together > 1 else min(cdiv(steps, tile.steps), tile.most_pieces(device, rows)))
     pieces = cdiv(width, length)
     sums = plan.allocate(compute, (pieces, rows)) if summed else None
     plan.launch(

@@ -92,7 +92,7 @@ def _interpreter(asked_for: bool) -> Backend | str:
 
 @functools.cache
 def describe_device(device: torch.device) -> Device:
-    from ._private.triton_api import device_limits
+    from ._private.triton_api import device_limits, launch_limits
     from .ops.plan import TYPE_NAMES, Device
 
     if device.type == "cpu":
@@ -101,4 +101,5 @@ def describe_device(device: torch.device) -> Device:
     properties = torch.get_device_module(device).get_device_properties(device)
     missing = set() if getattr(properties, "has_fp64", True) else {torch.float64}
     with torch.accelerator.device_index(device.index):
-        return Device(device.type, *device_limits(device.index), dtypes=frozenset(TYPE_NAMES.keys() - missing))
+        dtypes = frozenset(TYPE_NAMES.keys() - missing)
+        return Device(device.type, *device_limits(device.index), dtypes, *launch_limits(device.index))

@@ -1,8 +1,37 @@
 """What happens when Triton cannot build or launch a kernel in the usual way."""
 
+import errno
+from unittest import mock
+
 import pytest
 
 from tests.verify.fresh_process import run_in_fresh_process
+from xpu_extension._private import triton_api
+
+
+def wrapped(cause):
+    error = RuntimeError("at 3:4")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "attempts"),
+    [
+        (RuntimeError("out of registers"), 1),
+        (OSError(errno.ENOSPC, "No space left on device"), 2),
+        (MemoryError(), 2),
+        (wrapped(OSError(errno.EMFILE, "Too many open files")), 2),
+    ],
+    ids=["lasting", "full disk", "no memory", "wrapped"],
+)
+def test_only_a_lasting_failure_to_compile_is_remembered(error, attempts):
+    variant, compile_ = mock.Mock(kernel=wrapped), mock.Mock(side_effect=error)
+    with mock.patch.multiple(triton_api, _compile=compile_, _compiled={}):
+        for _ in range(2):
+            with pytest.raises(type(error)):
+                triton_api.compile_variant(variant, "target")
+    assert compile_.call_count == attempts
 
 
 def test_a_kernel_that_fails_to_build_warns_once_and_falls_back(device):

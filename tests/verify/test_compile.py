@@ -69,6 +69,19 @@ def test_each_thread_reads_its_own_words_of_a_board(case):
     assert {tuple(found) for found in readings if found} == {("ld.volatile.global.b32",) * 2}
 
 
+@pytest.mark.parametrize("case", WIDE[:5], ids=lambda case: case.name)
+def test_a_board_bypasses_the_caches_on_amd(case):
+    """Its back end drops `volatile`. A load without `sc1` may be served for ever by a cache that no post reaches."""
+    target = TARGETS["gfx942"]
+    variants = variants_of(case.call, case.build("meta"), target.device)
+    compiled = [compile_variant(variant, triton_target(target)) for variant in variants]
+    exchanging = [kernel.asm for kernel in compiled if "tt.atomic_cas" in kernel.asm["ttir"]]
+    assert exchanging
+    for stages in exchanging:
+        assert len(re.findall(r"(?:buffer|global)_load_dword .* sc0 sc1", stages["amdgcn"])) == 2
+        assert re.findall(r'cmpxchg .* syncscope\("([\w-]+)"\)', stages["llir"]) == ["agent"] * 2
+
+
 def test_offsets_past_32_bits_compile():
     x = torch.empty(2**20, 4096, dtype=torch.bfloat16, device="meta", requires_grad=True)
     weight = torch.empty(4096, dtype=torch.bfloat16, device="meta", requires_grad=True)

@@ -18,19 +18,23 @@ from triton.compiler import ASTSource
 from triton.runtime import driver
 
 from .._launchers.variant import Variant, kinds, leaves, nest
+from .._problems import is_transient
 from .._progress import status
-from ..ops.plan import TYPE_NAMES, Kind
+from ..ops.plan import TYPE_NAMES, Device, Kind, TargetFlag
 
 LOCK = threading.RLock()
 """Held to compile and to interpret: the interpreter rewires `triton.language` while it runs."""
 
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
-_compiled: dict[tuple[Variant, Any], Any] = {}
+_compiled: dict[tuple[Variant, str], Any] = {}
 
 QUIET_SECONDS = 2.0
 """Compiling shows progress after this long in all, which loading from Triton's cache seldom takes."""
 _compile_seconds = 0.0
+
+_MAX_PROGRAMS = {"npu": 65535}
+"""By back end, since no driver reports it."""
 
 
 def cache_folder() -> Path:
@@ -54,27 +58,37 @@ def driven_target() -> str:
 def device_limits(index: int) -> tuple[int, int, int]:
     """Multiprocessors, warp size and bytes of on-chip memory of the current device, whose index is given."""
     properties = driver.active.utils.get_device_properties(index)
-    return (
-        properties["multiprocessor_count"],
-        driver.active.get_current_target().warp_size,
-        properties["max_shared_mem"],
-    )
+    # Ascend has cores in place of multiprocessors, and no warps. Both numbers only size tiles and grids.
+    cores = [properties.get(name) for name in ("multiprocessor_count", "num_vectorcore", "num_aicore")]
+    warp_size = driver.active.get_current_target().warp_size or 32
+    return next(filter(None, cores), 1), warp_size, properties["max_shared_mem"]
 
 
-def constant(value: Any) -> Any:
+def launch_limits(index: int) -> tuple[int, int]:
+    """Threads in a program and programs in a grid, likewise."""
+    threads = driver.active.utils.get_device_properties(index).get("max_work_group_size") or Device.max_threads
+    return min(threads, Device.max_threads), _MAX_PROGRAMS.get(driven_target(), Device.max_programs)
+
+
+def constant(value: Any, backend: str | None = None) -> Any:
+    if value is TargetFlag.MAY_DROP_VOLATILE:
+        return backend != "cuda"
     return tl.str_to_ty(TYPE_NAMES[value], None) if isinstance(value, torch.dtype) else value
 
 
 def compile_variant(variant: Variant, target: Any) -> Any:
-    """Needs no device. A failure is remembered too, so that each new shape does not repeat it."""
+    """Needs no device. A lasting failure is remembered too, so that each new shape does not repeat it."""
+    key = variant, repr(target)  # Intel's target holds a dict, and cannot be hashed
     with LOCK:
-        if (variant, target) not in _compiled:
+        if key not in _compiled:
             try:
                 with _showing_progress(variant):
-                    _compiled[variant, target] = _compile(variant, target)
+                    _compiled[key] = _compile(variant, target)
             except Exception as error:
-                _compiled[variant, target] = error
-        compiled = _compiled[variant, target]
+                if is_transient(error):
+                    raise
+                _compiled[key] = error
+        compiled = _compiled[key]
     if isinstance(compiled, Exception):
         raise compiled.with_traceback(None)
     return compiled
@@ -94,7 +108,7 @@ def _compile(variant: Variant, target: Any) -> Any:
     for path, item in leaves(variant.parameters):
         types.append(item.type if isinstance(item, Kind) else "constexpr")
         if not isinstance(item, Kind):
-            constants[path] = constant(item)
+            constants[path] = constant(item, target.backend)
         elif item.divisor > 1:
             attributes[path] = [["tt.divisibility", item.divisor]]
     signature = dict(zip(variant.kernel.arg_names, nest(variant.parameters, iter(types)), strict=True))
@@ -130,27 +144,40 @@ def load_kernel(variant: Variant, index: int) -> Kernel:
     compiled, stream = compile_for_device(variant, index), driver.active.get_current_stream
     types = [kind.type for kind in kinds(variant)]
     with LOCK, torch.accelerator.device_index(index):
-        with contextlib.suppress(AttributeError, TypeError):
+        with _passing_over_a_mismatch():
             for launch, prefix in _private_launches(variant, compiled, types, index):
-                with contextlib.suppress(TypeError):
+                with _passing_over_a_mismatch():
                     # An empty grid runs nothing, but still checks the arguments.
                     launch(0, 0, 0, stream(index), *prefix, *[0.0 if name[0] == "f" else 0 for name in types])
                     return Kernel(launch, stream, prefix)
         # A compiled kernel loads itself on one device only, so this takes a copy of its own.
         compiled = _compile(variant, driver.active.get_current_target())
         compiled[1, 1, 1]
+    items = [item for _, item in leaves(variant.parameters)]
 
     def public_launch(x: int, y: int, z: int, stream: Any, *words: Any) -> None:
         remaining = iter(words)
-        filled = (next(remaining) if isinstance(item, Kind) else item for _, item in leaves(variant.parameters))
+        filled = (next(remaining) if isinstance(item, Kind) else item for item in items)
         compiled[x, y, z](*nest(variant.parameters, filled))
 
     return Kernel(public_launch, stream, ())
 
 
+@contextlib.contextmanager
+def _passing_over_a_mismatch() -> Iterator[None]:
+    """A private interface may refuse us with any error. If the kernel is at fault, the public launch says so."""
+    try:
+        yield
+    except Exception as error:
+        if is_transient(error):
+            raise
+
+
 def _private_launches(
     variant: Variant, compiled: Any, types: Sequence[str], index: int
 ) -> Iterator[tuple[Callable[..., None], tuple[Any, ...]]]:
+    if driven_target() not in ("cuda", "hip"):
+        return  # Intel's and Ascend's drivers load a kernel by other arguments, and submit even an empty grid
     function = load_function(compiled, index)
     flat = ASTSource(variant.kernel, {f"_{position}": name for position, name in enumerate(types)})
     launcher = driver.active.launcher_cls(flat, compiled.metadata)
