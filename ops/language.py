@@ -1,5 +1,6 @@
-"""Triton's language, or inert stand-ins where Triton is missing, so that ops can always be listed."""
+"""Triton's language, or inert stand-ins without Triton or the source files, so that ops can always be listed."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,24 @@ libdevice: Any
 jit: Any
 IMPORT_ERROR: Exception | None = None
 
+
+class MissingSource(Exception):
+    """Triton compiles and interprets a kernel from its text, which bytecode lacks."""
+
+
+def _require_source() -> None:
+    try:
+        inspect.getsource(_require_source)
+    except OSError:
+        raise MissingSource("the package has no .py source files, which Triton needs to build kernels") from None
+
+
 try:
     import triton.language as tl  # type: ignore[no-redef]
     from triton.language.extra import libdevice  # type: ignore[no-redef]
     from triton.runtime import JITFunction
 
+    _require_source()
     # Not triton.jit, which returns another type under TRITON_INTERPRET=1, and takes a lock to hash a kernel.
     jit = type("Kernel", (JITFunction,), {"__hash__": object.__hash__})
 except Exception as error:

@@ -52,8 +52,10 @@ def choose_backend(requested: str | None) -> Backend:
 
 @functools.cache
 def _find_backend(requested: str | None) -> Backend | str:
-    from .ops.language import IMPORT_ERROR
+    from .ops.language import IMPORT_ERROR, MissingSource
 
+    if isinstance(IMPORT_ERROR, MissingSource):
+        return str(IMPORT_ERROR)
     if IMPORT_ERROR is not None:
         return f"Triton cannot be imported ({describe(IMPORT_ERROR)})"
     accelerator = None if requested == "cpu" else torch.accelerator.current_accelerator(check_available=True)

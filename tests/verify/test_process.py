@@ -1,12 +1,13 @@
 """What the library does to a process, and what it does in one that lacks something."""
 
+import py_compile
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.verify.fresh_process import run_in_fresh_process
+from tests.verify.fresh_process import ROOT, run_in_fresh_process
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": None}
 
@@ -115,6 +116,40 @@ def runs_natively_after_one_warning(device, cause, hidden_modules=()):
 
 def test_without_triton(device):
     assert run_in_fresh_process(runs_natively_after_one_warning, device.type, "triton", ["triton"]) == ""
+
+
+def test_as_bytecode_alone(device, tmp_path):
+    def script(device, folder):
+        import sys
+        import warnings
+
+        import pytest
+        import torch
+
+        sys.path.insert(0, folder)
+        import xpu_extension
+        from xpu_extension.__main__ import main
+
+        assert xpu_extension.__file__.endswith(".pyc") and "layer_norm" in xpu_extension.registered_ops()
+        x = torch.randn(2, 8, device=device)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            gated = xpu_extension.norm_multiply_dropout(x, x, None, None)
+            for _ in range(2):
+                with xpu_extension.use_open_triton(device=device) as report:
+                    torch.testing.assert_close(gated, torch.nn.functional.layer_norm(x, (8,)) * x)
+                assert not report.hits
+        assert len(caught) == 1 and "no .py source files" in str(caught[0].message)
+        with pytest.raises(xpu_extension.StrictError, match=r"no \.py source files"):
+            xpu_extension.enable(device=device, strict=True)
+        main(["info"])
+
+    shutil.copytree(ROOT / "xpu_extension", tmp_path / "xpu_extension", ignore=shutil.ignore_patterns("__pycache__"))
+    for source in list(tmp_path.rglob("*.py")):
+        py_compile.compile(source, f"{source}c", doraise=True)
+        source.unlink()
+    text = run_in_fresh_process(script, device.type, str(tmp_path))
+    assert "Ship the package with its .py files" in text and "Triton cannot be imported" not in text
 
 
 @pytest.mark.gpu

@@ -39,7 +39,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _versions() -> Iterator[_Fact]:
-    from ..ops.language import IMPORT_ERROR
+    from ..ops.language import IMPORT_ERROR, MissingSource
 
     try:
         yield _Fact("xpu_extension", importlib.metadata.version("xpu_extension"))
@@ -47,10 +47,11 @@ def _versions() -> Iterator[_Fact]:
         yield _Fact("xpu_extension", f"not installed, run from {Path(__file__).parents[1]}")
     yield _Fact("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     yield _Fact("PyTorch", torch.__version__)
-    if IMPORT_ERROR is None:
+    if IMPORT_ERROR is None or isinstance(IMPORT_ERROR, MissingSource):
         import triton
 
-        yield _Fact("Triton", triton.__version__)
+        advice = "Ship the package with its .py files, and not as bytecode alone." if IMPORT_ERROR else ""
+        yield _Fact("Triton", triton.__version__, advice)
     else:
         advice = "Install Triton, which needs Linux: pip install triton, or the build from your accelerator's vendor."
         yield _Fact("Triton", f"cannot be imported ({describe(IMPORT_ERROR)})", advice)
@@ -84,6 +85,10 @@ def _accelerator(device: torch.device) -> _Fact:
 
 
 def _driver_advice() -> str:
+    from ..ops.language import IMPORT_ERROR
+
+    if IMPORT_ERROR is not None:
+        return ""
     if "TRITON_INTERPRET" in os.environ:
         return "Unset TRITON_INTERPRET."
     if not any(map(shutil.which, [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"])):
