@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._dtypes import widened
@@ -103,6 +104,16 @@ def backward(
         _packed(gradient, source.dtype) if needed and source is not None else x.new_empty(0)
         for gradient, source, needed in zip(gradients, (x, u, weight, bias), wanted, strict=True)
     )
+
+
+def expression(
+    x: Tensor, u: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, ratio: float, dtype: torch.dtype
+) -> Tensor:
+    """As a user would write it, for whatever knows only PyTorch's ops. This alone draws `F.dropout`'s mask."""
+    wide = widened(x.dtype)
+    weight, bias = (None if parameter is None else parameter.to(wide) for parameter in (weight, bias))
+    y = F.layer_norm(x.to(wide), (int(x.shape[-1]),), weight, bias, eps) * u.to(wide)
+    return (F.dropout(y, ratio) if ratio else y).to(dtype)
 
 
 def statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:

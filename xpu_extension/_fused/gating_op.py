@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._custom_op import register_autograd
 from .._dtypes import widened
+from .._private.torch_onnx import decompose_for_onnx
 from . import composed
 from .standalone import define
 
@@ -62,3 +63,4 @@ def _differentiate(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor
 
 
 register_autograd(forward_op, _differentiate, _save)
+decompose_for_onnx(forward_op, composed.forward)
