@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.verify.fresh_process import HANG_SECONDS, ROOT
-from xpu_extension import Report, _program
+from xpu_extension import Report, _children, _program
 from xpu_extension.__main__ import main
 from xpu_extension._commands import run
 
@@ -24,7 +24,7 @@ print(vars(sys.modules["__main__"]) is globals())
 
 
 def python(folder, *arguments, stdin=""):
-    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     options = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": search_path}, "timeout": HANG_SECONDS}
     return subprocess.run([sys.executable, *arguments], input=stdin, capture_output=True, text=True, **options)
 
@@ -173,6 +173,86 @@ def test_each_rank_reports_under_torchrun(script, tmp_path, device):
     done = python(tmp_path, *torchrun, *RUN, "--device", device.type, name)
     assert done.returncode == 0, done.stderr
     assert [done.stderr.count(text) for text in ("rank 0 of 2:", "rank 1 of 2:", "add.Tensor")] == [1, 1, 2]
+
+
+def test_children_have_the_options_and_report_their_own_work(script, run_here, device, capfd):
+    name = script(f"""
+        import multiprocessing, os, subprocess, sys
+
+        def work(how):
+            import torch, xpu_extension
+            x = torch.ones(4, device="{device}")
+            x * x + x
+            print(how, xpu_extension.is_enabled(), flush=True)
+
+        def load(batch):
+            import torch
+            torch.ones(4) + 1
+            return torch.cuda.is_initialized()
+
+        if __name__ == "__main__" and sys.argv[1:] == ["relaunch"]:
+            import xpu_extension, torch  # in this order, the package is half imported when PyTorch is ready
+            work("relaunch")
+            child = multiprocessing.get_context("forkserver").Process(target=work, args=["forkserver"])
+            child.start()
+            child.join()
+            loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=load, multiprocessing_context="spawn")
+            print("loader", *loader)
+        elif __name__ == "__main__":
+            subprocess.run([sys.executable, __file__, "relaunch"], check=True)
+    """)
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        run_here("--device", device.type, "--include", "add", name)
+    out, errors = capfd.readouterr()
+    assert out == "relaunch True\nforkserver True\nloader False\n"
+    child, _ = errors.split("\nxpu_extension:\n")
+    assert child.startswith("\nxpu_extension, process ") and child.count("xpu_extension") == 1
+    assert "add.Tensor" in child and "mul.Tensor" not in child
+
+
+@pytest.fixture
+def as_child():
+    """The environment that `run --include mul` gives to its children."""
+    with mock.patch.dict(os.environ):
+        yield lambda served: _children.pass_on({"options": {"include": ["mul"]}, "quiet": False, "served": served})
+
+
+@pytest.mark.parametrize("own", ["", "print('customized')"])
+def test_a_child_without_pytorch_starts_as_it_did(own, as_child, tmp_path):
+    if own:
+        (tmp_path / "sitecustomize.py").write_text(own)
+        os.environ["PYTHONPATH"] = str(tmp_path)
+    code = "import sys; print(sys.path, sys.modules.get('sitecustomize'), {'torch', 'xpu_extension'} & {*sys.modules})"
+    before = python(tmp_path, "-c", code)
+    as_child("cpu")
+    after = python(tmp_path, "-c", code)
+    assert (after.returncode, after.stdout, after.stderr) == (0, before.stdout, "")
+
+
+def test_a_child_without_the_package_runs_unharmed(as_child, tmp_path):
+    (tmp_path / "torch.py").touch()
+    as_child("cpu")
+    code = "import sys; sys.modules['xpu_extension'] = None; import torch; print(type(torch.__loader__).__name__)"
+    done = python(tmp_path, "-c", code)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "SourceFileLoader\n", "")
+
+
+def test_a_child_waits_for_cuda_and_gives_way_to_its_own_run(as_child, run_here, script, monkeypatch, capsys):
+    waiting = []
+    monkeypatch.setattr(run._Run, "inherited", None)
+    monkeypatch.setattr(run, "enable", mock.Mock(return_value=Report()))
+    as_child("cuda")
+    with mock.patch.multiple(torch.cuda, device_count=lambda: 0, _lazy_call=waiting.append):
+        run.join_parent()
+    assert not run.enable.called
+    waiting[0]()
+    run.enable.assert_called_once_with(include=["mul"])
+
+    run_here("--device", "cpu", "--include", "add", script("import os; print(os.environ['PYTHONPATH'])"))
+    waiting[0]()
+    assert run.enable.call_args.kwargs["include"] == ["add"]
+    out, errors = capsys.readouterr()
+    assert out.count("_children") == 1 and errors.count("xpu_extension") == 1
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Waiting for the program to start CUDA."""
+"""Waiting for the program to start its device."""
 
 from collections.abc import Callable
 
@@ -15,3 +15,11 @@ def defer_until_cuda_starts(function: Callable[[], None]) -> bool:
         return False
     torch.cuda._lazy_call(function)
     return True
+
+
+def defer_until_device_starts(device_type: str, function: Callable[[], None]) -> None:
+    """Likewise for any accelerator, even one that is not visible yet. One that cannot wait is started now."""
+    if defer := getattr(getattr(torch, device_type, None), "_lazy_call", None):
+        defer(function)
+    else:
+        function()
