@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ._problems import describe, warn_once
+from ._problems import describe, is_transient, warn_once
 from .ops.plan import Decline, Unsupported
 
 # The reasons that a plan's guards give.
@@ -14,6 +14,8 @@ class Refusal(NamedTuple):
     reason: str
     strict_error: str | None
     """The message that strict mode raises, unless the call was declined on purpose."""
+    transient: bool = False
+    """The failure may pass, so it is remembered only until the next block opens."""
 
 
 def refusal_for(overload: str, error: Exception, failure: str = "failed to build") -> Refusal:
@@ -23,4 +25,4 @@ def refusal_for(overload: str, error: Exception, failure: str = "failed to build
         return Refusal(str(error), f"{opening} {error}" if isinstance(error, Unsupported) else None)
     cause = describe(error)
     warn_once(f"a kernel for {overload} {failure}, so PyTorch's runs instead. {cause}", cause)
-    return Refusal(f"kernel {failure}", f"{opening} its kernel {failure}. {cause}")
+    return Refusal(f"kernel {failure}", f"{opening} its kernel {failure}. {cause}", is_transient(error))

@@ -33,6 +33,9 @@ _NOTHING, _PLANS, _FUNCTION = range(3)
 # Outcomes kept back for ops, whatever number of reasons users' planners give.
 _RESERVED_OUTCOMES = 256
 
+Answer = tuple[int, Any, str | None, bool]
+"""The outcome's number, the packed plan if there is one, what strict mode raises, and whether a failure may pass."""
+
 
 class CppLauncher:
     name = "cpp"
@@ -97,26 +100,25 @@ class CppLauncher:
         )
 
     @hide_from_dynamo
-    def _plan(self, signature: Signature, hit: int, values: Sequence[Any]) -> tuple[int, Any, str | None]:
-        """The outcome's number, the packed plan if there is one, and what strict mode raises."""
+    def _plan(self, signature: Signature, hit: int, values: Sequence[Any]) -> Answer:
         try:
             with without_torch_function():
                 plan, place = signature.plan_call(values, self.backend.type)
-            return hit, pack(plan, -1 if place.index is None else place.index, self._driver), None
+            return hit, pack(plan, -1 if place.index is None else place.index, self._driver), None, False
         except Exception as error:
             return self._refused(signature, refusal_for(signature.op.overload, error))
 
     @hide_from_dynamo
-    def _call(self, signature: Signature, hit: int, values: Sequence[Any]) -> tuple[int, Any, str | None]:
-        """As `_plan`, with the function's results in place of a plan."""
+    def _call(self, signature: Signature, hit: int, values: Sequence[Any]) -> Answer:
+        """With the function's results in place of a plan."""
         result = call_function(signature, values)
-        return self._refused(signature, result) if type(result) is Refusal else (hit, result, None)
+        return self._refused(signature, result) if type(result) is Refusal else (hit, result, None, False)
 
-    def _refused(self, signature: Signature, refusal: Refusal) -> tuple[int, None, str | None]:
+    def _refused(self, signature: Signature, refusal: Refusal) -> Answer:
         outcome = signature.op.overload, refusal.reason
         if outcome not in self._outcomes and len(self._outcomes) >= self._module.MAX_OUTCOMES - _RESERVED_OUTCOMES:
             outcome = signature.op.overload, "other reasons"
-        return self._number(outcome), None, refusal.strict_error
+        return self._number(outcome), None, refusal.strict_error, refusal.transient
 
 
 @hide_from_dynamo

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from .._planning import Role, Signature, has_memory
+from .._private.torch_api import schema_of
 from ..ops.plan import VECTOR_BYTES
+from .exact import exact
 
 _NOT_TENSORS = frozenset([type(None), bool, int, float, complex])
 _ANY_OFFSET = 2**40
@@ -26,10 +28,13 @@ def key_readers(signature: Signature) -> list[Callable[[Any], Hashable]]:
     def tensors(values: list[torch.Tensor]) -> Hashable:
         return tuple(map(tensor, values))
 
-    readers = {Role.TENSOR: tensor, Role.TENSORS: tensors, Role.SCALAR: type, Role.CONSTANT: _constant}
-    return [readers[role] for role in signature.roles]  # type: ignore[misc]
+    readers: dict[Role, Callable[[Any], Hashable]] = {Role.TENSOR: tensor, Role.TENSORS: tensors, Role.SCALAR: type}
+    types = [str(argument.type) for argument in schema_of(signature.overload).arguments]
+    return [
+        readers.get(role, exact if "float" in kind or "number" in kind else _constant)
+        for role, kind in zip(signature.roles, types, strict=True)
+    ]
 
 
 def _constant(value: Any) -> Hashable:
-    # 1, 1.0 and True are equal, and promote differently.
-    return tuple(value) if type(value) is list else (type(value), value)
+    return tuple(value) if type(value) is list else value

@@ -36,6 +36,7 @@ class PythonLauncher:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.overrides: dict[str, Override] = {}
+        self.transient_failures: list[tuple[Override, Hashable]] = []
         self._warned = False
 
     def install(self, overload: str, library: torch.library.Library) -> None:
@@ -54,6 +55,10 @@ class PythonLauncher:
         self.overrides[overload].follow(op_for(overload, self.backend.type))
 
     def attach(self, block: Block) -> Totals:
+        while self.transient_failures:
+            with contextlib.suppress(IndexError):  # another thread took the last one
+                override, key = self.transient_failures.pop()
+                override.forget_plan(key)
         block.counts, block.launcher = defaultdict(int), self
         return block.counts.copy
 
@@ -93,6 +98,9 @@ class Override:
 
     def plan_count(self) -> int:
         return len(self._plans)
+
+    def forget_plan(self, key: Hashable) -> None:
+        self._plans.pop(key, None)
 
     def forget_plans(self) -> None:
         self._plans.clear()
@@ -143,6 +151,8 @@ class Override:
         if len(self._plans) >= MAX_PLANS:
             self.forget_plans()
         self._plans[key] = outcome
+        if type(outcome) is Refusal and outcome.transient:
+            self.launcher.transient_failures.append((self, key))
         return outcome
 
     def _fall_back(self, block: Block, refusal: Refusal, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

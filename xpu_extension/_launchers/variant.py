@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple
 
+import torch
+
+from ..ops.language import jit
 from ..ops.plan import Kind, Launch, Number, Operand, ScalarArgument, Tensor
+from .exact import exact
 
 Argument = Tensor | ScalarArgument | Number
 _AT_RUN_TIME = frozenset([Tensor, ScalarArgument, Number])
+_UNAMBIGUOUS = frozenset([int, str, type(None), torch.dtype, jit])
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class _Constant:
+    """There is one for each `exact` value, so that 1.0 and True do not find the kernel that was compiled for 1."""
+
+    value: Any
+
+
+_constants: dict[Hashable, _Constant] = {}
+_BOOLS = _Constant(False), _Constant(True)
 
 
 class Variant(NamedTuple):
-    """One compilation of a kernel. `parameters` are the launch's arguments, with a `Kind` for each run-time one."""
+    """One compilation of a kernel. `parameters` mirror the launch's arguments, and `leaves` reads them."""
 
     kernel: Any
     parameters: tuple[Any, ...]
@@ -27,19 +45,25 @@ def split(launch: Launch) -> tuple[Variant, list[Argument]]:
     return Variant(launch.kernel, parameters, launch.warps, launch.fuse_multiply_add), arguments
 
 
-def _strip(items: tuple[Any, ...], arguments: list[Argument]) -> tuple[Any, ...]:
+def _strip(items: Sequence[Any], arguments: list[Argument]) -> tuple[Any, ...]:
     parameters = []
     for item in items:
         kind = type(item)
-        if kind is Operand:
+        if kind in _UNAMBIGUOUS:
+            pass
+        elif kind is Operand:
             arguments.append(item.tensor)
             arguments += item.numbers
             item = (item.tensor.kind, *item.kinds)
         elif kind in _AT_RUN_TIME:
             arguments.append(item)
             item = item.kind
-        elif kind is tuple:
+        elif kind is bool:
+            item = _BOOLS[item]
+        elif kind is tuple or kind is list:
             item = _strip(item, arguments)
+        elif not isinstance(item, Enum):
+            item = _constants.setdefault(exact(item), _Constant(item))
         parameters.append(item)
     return tuple(parameters)
 
@@ -50,7 +74,7 @@ def leaves(parameters: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[
         if type(item) is tuple:
             yield from leaves(item, (*path, index))
         else:
-            yield (*path, index), item
+            yield (*path, index), item.value if type(item) is _Constant else item
 
 
 def kinds(variant: Variant) -> list[Kind]:

@@ -65,7 +65,7 @@ struct Call {
 
  private:
   // Every entry of the key starts with one of these or with a length, so no two calls can spell the same key.
-  enum : int64_t { kNone = -16, kBool, kInt, kFloat, kComplex, kTensor, kList, kString, kDevice };
+  enum : int64_t { kNone = -16, kBool, kInt, kUnsigned, kFloat, kComplex, kTensor, kList, kString, kDevice };
 
   static int64_t category(c10::ScalarType type) {
     if (c10::isComplexType(type)) return kComplex;
@@ -107,8 +107,9 @@ struct Call {
       key.append({kDevice, static_cast<int64_t>(value.toDevice().type()), value.toDevice().index()});
     } else if (value.isInt()) {
       key.append({kInt, value.toInt()});
+    } else if (c10::Scalar scalar = value.toScalar(); scalar.isIntegral(false)) {
+      key.append({kUnsigned, bits_of(scalar.toUInt64())});
     } else {
-      c10::Scalar scalar = value.toScalar();
       c10::complex<double> number = scalar.toComplexDouble();
       key.append({scalar.isBoolean()   ? kBool
                   : scalar.isComplex() ? kComplex

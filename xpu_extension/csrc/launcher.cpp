@@ -17,16 +17,22 @@ PyObject* strict_error_type = nullptr;
 // The ops that a native kernel calls during a fallback stay native, and are not counted.
 thread_local bool falling_back = false;
 
+std::atomic<uint64_t> blocks_opened{0};
+
 struct Decision {
   size_t outcome;
   std::optional<Plan> plan;
   std::optional<std::string> strict_error;
+  bool transient;  // a failure that may pass, which stands until the next block opens
+  uint64_t made_at = blocks_opened;
+
+  bool stands() const { return !transient || made_at == blocks_opened; }
 };
 
 enum class Means { kNothing, kPlans, kFunction };
 
-// What Python answers: the outcome, a plan or a function's results, and what strict mode raises.
-using Answer = std::tuple<size_t, py::object, std::optional<std::string>>;
+// What Python answers: the outcome, a plan or a function's results, what strict mode raises, and `transient`.
+using Answer = std::tuple<size_t, py::object, std::optional<std::string>, bool>;
 
 struct Override {
   c10::OperatorHandle op;
@@ -45,12 +51,13 @@ struct Override {
   std::shared_ptr<const Decision> decide(const Key& key, const c10::IValue* arguments) {
     {
       std::lock_guard<std::mutex> lock(mutex);
-      if (auto found = decisions.find(key); found != decisions.end()) return found->second;
+      auto found = decisions.find(key);
+      if (found != decisions.end() && found->second->stands()) return found->second;
     }
     auto decision = ask_planner(arguments);
     std::lock_guard<std::mutex> lock(mutex);
     if (decisions.size() >= max_plans) decisions.clear();
-    decisions.emplace(key, decision);
+    decisions.insert_or_assign(key, decision);
     return decision;
   }
 
@@ -67,8 +74,8 @@ struct Override {
 
   std::shared_ptr<const Decision> ask_planner(const c10::IValue* arguments) {
     py::gil_scoped_acquire gil;
-    auto [outcome, plan, strict_error] = planner(values_of(arguments)).cast<Answer>();
-    auto decision = std::make_shared<Decision>(Decision{outcome, std::nullopt, std::move(strict_error)});
+    auto [outcome, plan, strict_error, transient] = planner(values_of(arguments)).cast<Answer>();
+    auto decision = std::make_shared<Decision>(Decision{outcome, std::nullopt, std::move(strict_error), transient});
     if (!plan.is_none()) decision->plan.emplace(device_type, plan);
     return decision;
   }
@@ -126,7 +133,7 @@ struct Kernel final : c10::OperatorKernel {
       py::gil_scoped_acquire gil;
       py::object returned;
       py::list values = self.values_of(stack->data() + stack->size() - count);
-      std::tie(outcome, returned, strict_error) = self.planner(values).cast<Answer>();
+      std::tie(outcome, returned, strict_error, std::ignore) = self.planner(values).cast<Answer>();
       const auto& returns = op.schema().returns();
       for (size_t i = 0; outcome == self.hit && i < returns.size(); i++) {
         results.push_back(from_python(returns.size() == 1 ? returned : py::object(returned[py::int_(i)]), returns[i]));
@@ -201,6 +208,7 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
     strict_error_type = strict_error.release().ptr();
   });
   module.def("new_block", [](const std::vector<size_t>& hits, bool inverted, bool strict, bool checks) {
+    blocks_opened++;
     auto block = std::make_shared<BlockState>();
     for (size_t hit : hits) block->serves.set(hit);
     if (inverted) block->serves.flip();
