@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 from .plan import Tensor
 
 Planner = Callable[..., Tensor | tuple[Tensor | None, ...]]
@@ -58,12 +60,21 @@ def register(overload: str, *names: str, **options: Any) -> Callable[[P], P]:
     return add
 
 
-def register_with_in_place(overload: str, *names: str) -> Callable[[P], P]:
+def register_with_in_place(overload: str, *names: str, **options: Any) -> Callable[[P], P]:
     """Serve `add.Tensor` and `add_.Tensor`, say, with a planner that takes `in_place`."""
-    packet, _, variant = overload.partition(".")
+    in_place = _in_place_form(overload)
 
     def add(planner: P) -> P:
-        register(f"{packet}_.{variant or 'Tensor'}", *names, f"{packet}_")(functools.partial(planner, in_place=True))
-        return register(overload, *names)(planner)
+        register(in_place, *names, in_place.partition(".")[0], **options)(functools.partial(planner, in_place=True))
+        return register(overload, *names, **options)(planner)
 
     return add
+
+
+def _in_place_form(overload: str) -> str:
+    """ATen's names are irregular: `floor_divide` has `floor_divide_.Tensor`, and `pow.Tensor_Scalar` `pow_.Scalar`."""
+    packet, _, variant = overload.partition(".")
+    for form in (variant or "default", variant.removeprefix("Tensor_") or "Tensor"):
+        if hasattr(getattr(torch.ops.aten, f"{packet}_", None), form):
+            return f"{packet}_.{form}".removesuffix(".default")
+    raise ValueError(f"{overload} has no in-place form")
