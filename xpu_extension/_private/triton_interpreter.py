@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +17,12 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.language.extra import libdevice
 from triton.runtime import JITFunction, interpreter
 
 from .._launchers.variant import Variant, leaves, nest
 from ..ops.plan import Kind
 from .triton_api import LOCK, constant
+from .triton_libdevice import interpretable, patched_libdevice
 
 _SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
 _plain_binary = interpreter.InterpreterBuilder.binary_op
@@ -30,15 +31,38 @@ _SEES_LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 
 
 def interpret(variant: Variant, grid: tuple[int, int, int], words: Sequence[Any]) -> None:
+    remaining = iter(words)
+    values = (
+        _argument(item, next(remaining)) if isinstance(item, Kind) else interpretable(constant(item))
+        for _, item in leaves(variant.parameters)
+    )
+    _run(variant.kernel, grid, nest(variant.parameters, values))
+
+
+def interpret_call(kernel: Any, grid: tuple[int, int, int], values: Sequence[Any]) -> None:
+    """An ordinary launch, with a value for each of the kernel's parameters."""
+    arguments = [
+        interpretable(value) if parameter.is_constexpr else _converted(value, parameter.annotation_type)
+        for parameter, value in zip(kernel.params, values, strict=True)
+    ]
+    _run(kernel, grid, arguments)
+
+
+def _converted(value: Any, annotation: str = "") -> Any:
+    """The interpreter would leave a float in double precision, and ignore annotations."""
+    if type(value) is tuple:
+        return tuple(map(_converted, value))
+    if isinstance(value, bool):
+        return tl.tensor(interpreter.TensorHandle(np.array([value]), tl.int1), tl.int1)
+    if isinstance(value, float) or (isinstance(value, int) and annotation in _SCALAR_TYPES):
+        return _argument(Kind(annotation if annotation in _SCALAR_TYPES else "fp32", 1), value)
+    return interpreter._implicit_cvt(value)
+
+
+def _run(kernel: Any, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
     builder = interpreter.interpreter_builder
-    with LOCK, np.errstate(all="ignore"), _patched():
-        remaining = iter(words)
-        values = (
-            _argument(item, next(remaining)) if isinstance(item, Kind) else constant(item)
-            for _, item in leaves(variant.parameters)
-        )
-        arguments = nest(variant.parameters, values)
-        body = _rewritten(variant.kernel.fn)
+    with LOCK, np.errstate(all="ignore"), _patched(), patched_libdevice():
+        body = _rewritten(kernel.fn)
         builder.set_grid_dim(*grid)
         for program in itertools.product(*map(range, grid)):
             builder.set_grid_idx(*program)
@@ -54,7 +78,13 @@ def _argument(kind: Kind, word: Any) -> Any:
 
 @functools.cache
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
-    return interpreter.InterpretedFunction(function).rewrite()
+    """Triton's rewriting loses the closure, and no patch reaches a function that was imported by name."""
+    body = interpreter.InterpretedFunction(function).rewrite()
+    names = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+    patched = {name: interpretable(value) for name, value in names.items()}
+    if not function.__closure__ and all(patched[name] is value for name, value in names.items()):
+        return body
+    return types.FunctionType(body.__code__, patched, body.__name__, body.__defaults__, body.__closure__)
 
 
 @contextlib.contextmanager
@@ -73,8 +103,6 @@ def _patched() -> Iterator[None]:
         for name in ("create_sdiv", "create_udiv"):
             scope.set_attr(interpreter.InterpreterBuilder, name, _divide_integers)
         scope.set_attr(interpreter.ReduceOps, "sum", _tree_sum)
-        for name, function in (("exp", np.exp), ("pow", np.power)):
-            scope.set_attr(libdevice, name, functools.partial(_library_function, function))
         # Overflow checks take most of the time, and report nothing outside debug mode.
         builder = interpreter.interpreter_builder
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
@@ -111,12 +139,6 @@ def _divide_integers(builder: Any, a: Any, b: Any) -> Any:
     if not b.data.all():
         raise RuntimeError("ZeroDivisionError")  # as PyTorch does on the CPU
     return builder.create_idiv(a, b)
-
-
-def _library_function(function: Callable[..., Any], *operands: Any) -> Any:
-    first = operands[0]
-    data = function(*[operand.handle.data.astype(np.float64) for operand in operands])
-    return tl.tensor(interpreter.TensorHandle(data.astype(first.handle.data.dtype), first.dtype.scalar), first.type)
 
 
 def _tree_sum(reduction: Any, tensor: Any) -> Any:
