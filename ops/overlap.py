@@ -7,19 +7,28 @@ from .plan import Apart, Decline, Plan, Tensor
 
 def write_in_place(plan: Plan, target: Tensor, others: Iterable[object] = ()) -> None:
     """Declare that the plan writes `target` element by element while it reads the tensors among `others`."""
+    require_distinct_elements(target)
+    plan.written.append(target.slot)
+    for other in others:
+        if isinstance(other, Tensor):
+            plan.apart.append(apart_from(target, other))
+
+
+def require_distinct_elements(target: Tensor) -> None:
+    """Raises `Decline` unless each element has memory of its own."""
     reach = 1
     for stride, size in sorted(zip(target.strides, target.shape, strict=True)):
         if size > 1:
             if stride < reach:
                 raise Decline("output overlaps itself")
             reach += (size - 1) * stride
-    plan.written.append(target.slot)
-    for other in others:
-        if isinstance(other, Tensor):
-            low, high = -other.span * other.dtype.itemsize, reach * target.dtype.itemsize
-            alike = (other.dtype, other.shape, other.strides) == (target.dtype, target.shape, target.strides)
-            interleaving = _interleaving(target, other) if reach > target.numel else _NO_GAP
-            plan.apart.append(Apart(target.slot, other.slot, low, high, alike, *interleaving))
+
+
+def apart_from(target: Tensor, other: Tensor) -> Apart:
+    low, high = -other.span * other.dtype.itemsize, target.span * target.dtype.itemsize
+    alike = (other.dtype, other.shape, other.strides) == (target.dtype, target.shape, target.strides)
+    interleaving = _interleaving(target, other) if target.span > target.numel else _NO_GAP
+    return Apart(target.slot, other.slot, low, high, alike, *interleaving)
 
 
 _NO_GAP = (1, 1, 0)

@@ -138,17 +138,21 @@ def elementwise(
     inner: Any = None,
 ) -> Tensor:
     """Plan an ATen op that converts `operands` to `common` and returns `function(*operands, *parameters)`."""
-    shape = broadcast_shape(operands)
     if in_place:
         out = operands[0]
-        require(isinstance(out, Tensor) and out.shape == shape and can_cast(common, out.dtype))
+        require(isinstance(out, Tensor) and out.shape == broadcast_shape(operands) and can_cast(common, out.dtype))
         assert isinstance(out, Tensor)
         write_in_place(plan, out, operands[1:])
     else:
-        layouts = [promoted(source, common) for source in operands] if plan.device.type == "cpu" else operands
-        out = plan.allocate(common, shape, result_strides(layouts, shape))
+        out = allocate_result(plan, operands, common, common)
     map_elements(plan, function, out, [*operands, *parameters], common, inner)
     return out
+
+
+def allocate_result(plan: Plan, operands: Sequence[Tensor | Scalar], common: torch.dtype, dtype: torch.dtype) -> Tensor:
+    shape = broadcast_shape(operands)
+    layouts = [promoted(source, common) for source in operands] if plan.device.type == "cpu" else operands
+    return plan.allocate(dtype, shape, result_strides(layouts, shape))
 
 
 def promoted(source: Tensor | Scalar, common: torch.dtype) -> Tensor | Scalar:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+import torch
+
 from ._private.aten_table import aten_overloads, is_composite
 from ._private.torch_api import overload_of, schema_of
 from ._selection import nearest, plain_name
@@ -29,7 +31,8 @@ def resolve_overload(overload: object) -> str:
 
 
 def require_plannable(name: str, keyed: Sequence[str]) -> None:
-    schema = schema_of(overload_of("aten", name))
+    overload = overload_of("aten", name)
+    schema = schema_of(overload)
     types = {argument.name: str(argument.type) for argument in schema.arguments}
     scalars = [argument for argument, kind in types.items() if re.fullmatch(r"(Optional\[)?(number|float)]?", kind)]
     if unknown := [argument for argument in keyed if argument not in scalars]:
@@ -39,6 +42,7 @@ def require_plannable(name: str, keyed: Sequence[str]) -> None:
     obstacles = [f"takes a {kind}" for kind in types.values() if not _KEYABLE.fullmatch(kind)]
     obstacles += [f"returns a {result.type}" for result in schema.returns if str(result.type) != "Tensor"]
     obstacles += ["returns a view" for result in schema.returns if result.alias_info and not result.alias_info.is_write]
+    obstacles += ["changes a tensor's shape or storage"] * (torch.Tag.inplace_view in overload.tags)
     obstacles += ["takes no tensor"] * (not any("Tensor" in kind for kind in types.values()))
     obstacles += ["returns nothing"] * (not schema.returns)
     if obstacles:

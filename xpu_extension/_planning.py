@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ._backend import describe_device
+from ._extending.contract import Contract
+from ._extending.plans import UserPlan
 from ._private.torch_api import has_names, overload_of, schema_of, view_flags_reader
 from .ops.plan import VECTOR_BYTES, Decline, Device, Plan, Scalar, Tensor, Unsupported, number_dtype
 from .ops.registry import Op
@@ -50,6 +52,7 @@ class Signature:
     def __init__(self, op: Op) -> None:
         self.op = op
         self.overload = overload_of(op.namespace, op.overload)
+        self.contract = Contract(op.overload, self.overload) if op.registered_by else None
         self.view_flags = view_flags_reader(self.overload)
         arguments = schema_of(self.overload).arguments
         self.positions = {argument.name: position for position, argument in enumerate(arguments)}
@@ -94,6 +97,8 @@ class Signature:
                 arguments.append([self._describe(item, next(slots), place, may_be_empty) for item in value])
             else:
                 arguments.append(self._describe(value, next(slots), place, may_be_empty))
+        if self.contract:
+            return UserPlan(device, next(slots), self.contract).fill(self.op.planner, arguments, values)
         plan = Plan(device, next(slots))
         results = self.op.planner(plan, *arguments)
         plan.results = results if isinstance(results, tuple) else (results,)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from ._backend import device_type
+from ._extending.elementwise import elementwise
 from ._overloads import require_plannable, resolve_overload
 from ._registration import replace_op
 from ._selection import plain_name
 from .ops import OPS
-from .ops.plan import Decline, Plan, Scalar, Tensor, Unsupported, integer
-from .ops.pointwise import elementwise
+from .ops.plan import Decline, Number, Plan, Scalar, Tensor, Unsupported
+from .ops.plan import integer as _integer
 from .ops.registry import Op
 
 __all__ = [
@@ -65,6 +67,12 @@ def unregister(overload: str) -> None:
     if op is None or op.registered_by is None:
         raise ValueError(f"no kernel of yours is registered for {overload!r}")
     replace_op(op.overload, op.replaces)
+
+
+def integer(value: int, divisor: int = 1) -> Number:
+    """A run-time size or stride. The compiler is told if `divisor` divides it, which is what allows vector loads."""
+    # These are cached, and a 4.0 would be found by every later planner that asks for 4.
+    return _integer(int(operator.index(value)), operator.index(divisor))
 
 
 def _no_plan(*arguments: Any) -> Tensor:
