@@ -35,6 +35,8 @@ class Block:
     """The Python launcher, if that serves the block."""
     counts: defaultdict[Outcome, int] = field(init=False)
     """Its counts."""
+    unfused: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
+    """The calls in which a fused module ran its original forward."""
 
 
 _default = Block()
@@ -48,6 +50,10 @@ def current() -> Block:
             if not block.closed:
                 return block
     return _default
+
+
+def is_default(block: Block) -> bool:
+    return block is _default
 
 
 def push(block: Block) -> None:

@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
-from .._dtypes import FLOATS
 from .._selection import Names, nearest
-from .forward import install, uninstall
-from .graph import Context
-from .paths import joined
-from .patterns import NAMES
-from .program import Program
-from .tracing import STORED_NAME, has_own_forward
-
-_TELLING = {"rsqrt", "sqrt", "var", "std", "var_mean", "tanh", "sigmoid", "silu", "gelu", "group_norm", "instance_norm"}
-"""A forward that names one of these, and cannot be traced, is a near miss."""
-_RANKS = 3, 4, 5, 2
+from .forecast import forecast
+from .forward import FusedForward
+from .installation import STORED_NAME, install, uninstall
+from .patterns import OVERLOADS
 
 
 class Fused(NamedTuple):
@@ -61,7 +52,7 @@ def _grouped(rows: Sequence[tuple[str, str]]) -> Iterator[str]:
 def fuse(model: nn.Module, *, exclude: Names = None) -> Fusions:
     """Give each module that computes a known pattern a forward that runs it as one op. The model changes in place.
 
-    The ops run on Triton kernels inside `use_open_triton()`, and on PyTorch's elsewhere.
+    The ops run inside `use_open_triton()`. Elsewhere a module runs its original forward.
 
     Args:
         model: Any module. Its parameters, buffers, hooks and classes stay as they are.
@@ -70,18 +61,21 @@ def fuse(model: nn.Module, *, exclude: Names = None) -> Fusions:
     """
     _require_module(model)
     excluded = _patterns(exclude)
-    found, absorbed = Fusions(), set()
+    found = Fusions()
+    absorbed: set[int] = set()
     for name, module in model.named_modules():
-        pattern, miss, parts = _examine(module, excluded)
+        patterns, miss, parts = forecast(module, excluded)
         known = module.__dict__.get(STORED_NAME)
-        if known is not None and (pattern is None or known.excluded != excluded or known.module() is not module):
+        if known is not None and (not patterns or known.excluded != excluded or known.module() is not module):
             uninstall(module)
-        if pattern is not None and STORED_NAME not in module.__dict__:
-            install(module, excluded)
-        absorbed |= {joined(name, part) for part in parts}
-        if pattern is not None and name not in absorbed:
-            found.append(Fused(name, pattern))
-        elif miss is not None and name not in absorbed:
+        if patterns:
+            forward = module.__dict__.get(STORED_NAME) or FusedForward(module, excluded)
+            forward.patterns = patterns
+            install(module, forward)
+        absorbed |= parts
+        if patterns and id(module) not in absorbed:
+            found.append(Fused(name, " and ".join(patterns)))
+        elif miss is not None and id(module) not in absorbed:
             found.near_misses.append(NearMiss(name, miss))
     return found
 
@@ -103,50 +97,6 @@ def _patterns(names: Names) -> tuple[str, ...]:
         [] if names is None else list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     )
     for name in given:
-        if name not in NAMES:
-            raise ValueError(f"exclude: unknown pattern {name!r}. Nearest: {nearest(str(name), NAMES)}.")
+        if name not in OVERLOADS:
+            raise ValueError(f"exclude: unknown pattern {name!r}. Nearest: {nearest(str(name), OVERLOADS)}.")
     return tuple(sorted(set(given)))
-
-
-def _examine(module: nn.Module, excluded: tuple[str, ...]) -> tuple[str | None, str | None, set[str]]:
-    """Its patterns, or else why it is a near miss, and the submodules that are part of a pattern.
-
-    No input is known yet, so it tries likely ones. Each real one is traced again when it comes.
-    """
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    if code is None or isinstance(module, torch.jit.ScriptModule):
-        return None, None, set()
-    home = type(module).forward.__module__ or ""
-    if home.startswith("torch.nn.modules.") and not home.endswith(("normalization", "instancenorm")):
-        return None, None, set()  # most of a model, and each is one op already
-    own = [tensor for tensor in module.parameters(recurse=False) if not nn.parameter.is_lazy(tensor)]
-    dtype = next((tensor.dtype for tensor in own if tensor.dtype in FLOATS), torch.float32)
-    counts = [value for value in module.__dict__.values() if type(value) is int and value > 1]
-    width = max(own[0].shape, default=8) if own else next(iter(counts), 8)
-    misses: list[str] = []
-    for rank in _RANKS:
-        program = Program(
-            module,
-            Context(dtype, rank, torch.device("cpu"), None, True),
-            (2, width, *[2] * (rank - 3), width)[-rank:],
-            excluded,
-        )
-        if program.steps and has_own_forward(module):
-            return None, "its forward was replaced", set()
-        if program.steps:
-            return " and ".join(program.patterns), None, program.absorbed
-        telling = _TELLING & {*program.ops, *code.co_names} and "child" not in program.ops
-        misses += filter(None, [program.miss or (_why_untraced(module, program.failure) if telling else None)])
-        if "child" in program.ops and not misses:
-            break  # a container, for which no other rank will do better
-    return None, misses[0] if misses else None, set()
-
-
-def _why_untraced(module: nn.Module, failure: str | None) -> str | None:
-    if failure is None or any(isinstance(part, nn.ModuleList) for part in module.modules()):
-        return None  # a stack of layers is no near miss, though it may cap its logits with a tanh
-    try:
-        inspect.signature(type(module).forward).bind(module, None)
-    except TypeError:
-        return "its forward does not take just one tensor"
-    return failure

@@ -1,69 +1,96 @@
 """What a fused module has for its forward.
 
-A pickled model refers to `FusedForward` by this module's path, with its two arguments, its method `replicate` and the
-three attributes that `install` sets. None of those may change.
+A pickled model refers to `FusedForward` by this module's path, with its two arguments and its method `replicate`. None
+of those may change.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import _blocks
 from .._dtypes import FLOATS
-from .._private.torch_api import REPLICATE, hide_from_dynamo, is_plain_eager
+from .._private.torch_api import REPLICATE, checkpoint_of, hide_from_dynamo, is_plain_eager, saved_tensor_hooks
+from .forecast import forecast
 from .graph import Context
-from .program import Program, Surprise
-from .tracing import STORED_NAME
+from .installation import STORED_NAME, install, slot_of, unbound_forward, uninstall
+from .patterns import OVERLOADS
+from .program import Program
 
-_OF_A_METHOD = "__wrapped__", "__name__", "__code__"
-_MOST_PROGRAMS = 16
-"""For one context. They differ in the attributes or sizes that the forward read."""
+_OF_A_METHOD = "__wrapped__", "__name__", "__code__", "__self__", "__func__"
+_MOST_PROGRAMS = 32
+"""For one context. They differ in the attributes or sizes that the forward read, and each takes a millisecond."""
+
+_first_passes: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
+"""For each checkpoint, which of the calls in it were fused."""
+_recomputations: weakref.WeakKeyDictionary[Any, Iterator[bool]] = weakref.WeakKeyDictionary()
 
 
 class FusedForward:
     def __init__(self, module: nn.Module, excluded: tuple[str, ...]) -> None:
         self.module, self.excluded = weakref.ref(module), excluded  # a cycle would keep a deleted model's memory
+        self.patterns: list[str] | None = None
         self._programs: dict[tuple[Any, ...], list[Program]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.module(), self.excluded)
 
     def __getattr__(self, name: str) -> Any:
-        """`inspect` and `torch.export` take it for the original method."""
+        """`inspect`, `torch.export` and libraries that wrap a forward take it for a method."""
         if name not in _OF_A_METHOD:
             raise AttributeError(name)
         module: Any = self.module()
         original = MethodType(type(module).forward, module)
+        if name == "__func__":
+            return unbound_forward(original.__func__)
         return original if name == "__wrapped__" else getattr(original, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
         if module is None:
             raise ReferenceError("this fused forward's module was deleted. After copy.copy, call fuse on the copy.")
         # A compiler does better with the original ops.
-        if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
-            return self._call(module, args[0])
+        if not torch.compiler.is_compiling() and (program := self._choose(module, args, kwargs)):
+            return program.run(module, args[0])
         return type(module).forward(module, *args, **kwargs)
 
-    def _call(self, module: nn.Module, x: Any) -> Any:
-        program = self._program(module, x)
-        if program is not None:
-            try:
-                return program.run(module, x)
-            except Surprise:
-                program.steps = []
-        return type(module).forward(module, x)
-
     @hide_from_dynamo
-    def _program(self, module: nn.Module, x: Any) -> Program | None:
-        if type(x) is not Tensor or x.dtype not in FLOATS or x.is_meta or x.is_nested or not is_plain_eager():
-            return None
-        if module.__dict__.get(STORED_NAME) is not self:
-            return None  # unfused, while something else still wraps this
+    def _choose(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program | None:
+        """Fused and unfused forwards save different tensors, so a recomputation repeats the first pass's choice."""
+        block, hooks = _blocks.current(), saved_tensor_hooks()
+        if hooks is None:
+            return None if block.backend is None else self._counted(block, module, self._find(module, args, kwargs))
+        checkpoint, is_recomputation = checkpoint_of(hooks)
+        choices = [] if checkpoint is None else _first_passes.setdefault(checkpoint, [])
+        if is_recomputation:
+            was_fused = next(_recomputations.setdefault(hooks[0], iter(choices)), False)
+            found = self._find(module, args, kwargs, insist=True) if was_fused else "its checkpoint began unfused"
+            return self._counted(block, module, found)
+        # Other libraries' checkpoints cannot be followed, and their backward pass may yet be inside a block.
+        is_on = block.backend is not None or _blocks.is_default(block)
+        program = self._counted(block, module, self._find(module, args, kwargs)) if is_on else None
+        choices.append(program is not None)
+        return program
+
+    def _find(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], insist: bool = False
+    ) -> Program | str:
+        """The program for the call, or the reason why there is none."""
+        if len(args) != 1 or kwargs:
+            return "called with keywords or further arguments"
+        x = args[0]
+        if type(x) is not Tensor or x.dtype not in FLOATS or x.is_meta or x.is_nested or x.layout is not torch.strided:
+            return "not a plain floating-point tensor"
+        if not insist and not is_plain_eager():
+            return "under a mode or a transform"
+        if not insist and module.__dict__.get(STORED_NAME) is not self:
+            return ""  # unfused, while something else still wraps this
         device = x.device
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         key = x.dtype, x.dim(), device, autocast, torch.is_grad_enabled()
@@ -72,29 +99,33 @@ class FusedForward:
             if program.holds_for(module, x):
                 break
         else:
+            if len(programs) >= _MOST_PROGRAMS:
+                return "what its forward reads keeps changing"
             program = Program(module, Context(*key), tuple(x.shape), self.excluded)
-            self._programs[key] = [program, *programs[: _MOST_PROGRAMS - 1]]
-        return program if program.can_run(module) else None
+            self._programs[key] = [program, *programs]
+        if not program.patterns:
+            return program.failure or program.miss or "no pattern for this input"
+        if program.surprised and not insist:
+            return "a submodule's result or side effect was not foreseen"
+        return program if insist or program.can_run(module) else "a submodule has hooks"
+
+    def _counted(self, block: _blocks.Block, module: nn.Module, found: Program | str) -> Program | None:
+        if not isinstance(found, str):
+            return found
+        if found and block.backend is not None:
+            if self.patterns is None:  # a copy's
+                self.patterns = forecast(module, self.excluded).patterns
+            for overload in {OVERLOADS[pattern] for pattern in self.patterns}:
+                if overload in block.overloads:
+                    block.unfused[overload, found] += 1
+        return None
 
     def replicate(self) -> nn.Module:
         """`nn.DataParallel` copies a module's attributes, and this forward would use the first device's weights."""
         module: Any = self.module()
         replica = getattr(type(module), REPLICATE)(module)
-        wraps_it = replica.__dict__.get("forward") is not self
+        is_reached = slot_of(replica) == "forward"
         uninstall(replica)
-        if not wraps_it:
-            install(replica, self.excluded)
+        if is_reached:
+            install(replica, FusedForward(replica, self.excluded))
         return replica
-
-
-def install(module: nn.Module, excluded: tuple[str, ...]) -> None:
-    forward = FusedForward(module, excluded)
-    module.__dict__.update({"forward": forward, STORED_NAME: forward, REPLICATE: forward.replicate})
-
-
-def uninstall(module: nn.Module) -> None:
-    own = module.__dict__
-    if (forward := own.pop(STORED_NAME, None)) is not None:
-        own.pop(REPLICATE, None)
-        if own.get("forward") is forward:
-            del own["forward"]

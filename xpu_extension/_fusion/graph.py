@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .guards import Guards
 
-class Unrecognised(BaseException):
-    """The message says why the module is left alone. No `except Exception` in a traced forward may swallow it."""
+
+class Unrecognised(Exception):
+    """The message says why the module is left alone."""
 
 
 class Context(NamedTuple):
@@ -33,10 +35,12 @@ class Node:
     operands: tuple[Any, ...] = ()
     """Nodes and numbers, in an order that is the same for every spelling of the op."""
     options: dict[str, Any] = field(default_factory=dict)
-    call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None = None
-    """The function and arguments as the forward gave them."""
-    path: str = ""
-    """Of an attribute or a child. Otherwise of the child whose forward made the node, if any."""
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None
+    """The function, or the name of a method, and the arguments as the forward gave them."""
+    source: str = ""
+    """The expression that finds an attribute or a child."""
+    owner: int = 0
+    """The id of the submodule whose forward made the node, if any."""
 
     @property
     def inputs(self) -> list[Node]:
@@ -57,16 +61,18 @@ class Node:
 @dataclass
 class Graph:
     context: Context
+    guards: Guards
     nodes: list[Node] = field(default_factory=list)
     """In the order of their making. The first is the input."""
     output: Node | None = None
-    sizes: dict[int, int] = field(default_factory=dict)
-    """Those of the input's sizes that the forward read, by dimension."""
+    tests_identity: bool = False
+    """Whether its code has an `is`, which may have told a submodule's result from None."""
 
     def users(self, node: Node) -> list[Node]:
         return [other for other in self.nodes if node in other.inputs]
 
     def size(self, dim: int) -> int:
         """Reads one of the input's sizes, for which alone the trace then holds."""
-        shape = self.nodes[0].shape
-        return self.sizes.setdefault(range(len(shape))[dim], shape[dim])
+        size = self.nodes[0].shape[dim]
+        self.guards.require(f"x.shape[{dim}] == {size}", stage=0)
+        return size

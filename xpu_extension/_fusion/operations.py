@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from .graph import Node, Unrecognised
 Parsed = tuple[str, tuple[Any, ...], dict[str, Any]]
 """The op, its operands and its options."""
 
-VIEWS = ("view", "reshape", "unsqueeze", "squeeze", "__getitem__")
+VIEWS = ("view", "reshape", "unsqueeze", "squeeze", "getitem")
 PRODUCTS = ("linear", "addmm")
 """Autocast rounds their operands to half precision."""
 AUTOCAST_NAMES = {
@@ -30,11 +31,15 @@ _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16
 
 
 def _unary(op: str) -> Callable[..., Parsed]:
-    return lambda input, inplace=False: (op, (input,), {})
+    return lambda input, inplace=False: (op, (input,), {"in_place": True} if inplace else {})
 
 
-def _binary(op: str, swapped: bool = False) -> Callable[..., Parsed]:
-    return lambda input, other: (op, (other, input) if swapped else (input, other), {})
+def _binary(op: str) -> Callable[..., Parsed]:
+    return lambda input, other: (op, (input, other), {})
+
+
+def _dropout(input: Node, p: float = 0.5, training: bool = True, inplace: bool = False) -> Parsed:
+    return "dropout", (input,), {"random": bool(p and training)} | _unary("dropout")(input, inplace)[2]
 
 
 def _one_dim(x: Node, dim: Any, keepdim: bool) -> int:
@@ -101,16 +106,15 @@ _PARSERS: dict[str, Callable[..., Parsed]] = {
         for op in ("neg", "square", "sqrt", "rsqrt", "reciprocal", "tanh", "sigmoid", "erf", "silu", "relu")
     },
     **{op: _binary(op) for op in ("add", "sub", "mul", "div")},
-    **{f"r{op}": _binary(op, swapped=True) for op in ("add", "sub", "mul", "div")},
     **{op: _reduction(op) for op in ("mean", "sum")},
     **{op: _variance(op) for op in ("var", "var_mean")},
     **{op: lambda input, *rest, **named: ("view", (input,), {}) for op in VIEWS},
-    **{name: lambda input, dtype=dtype: _to(input, dtype) for name, dtype in _CASTS.items()},
+    **{name: lambda input, *, _dtype=dtype: _to(input, _dtype) for name, dtype in _CASTS.items()},
     **dict.fromkeys(("to", "type", "type_as"), _to),
     "pow": lambda input, exponent: ("pow", (input, exponent), {}),
     "gelu": lambda input, approximate="none": ("gelu", (input,), {"approximate": approximate}),
-    "tensor": lambda data, device=None: ("constant", (data,), {}),
-    "dropout": lambda input, *rest, **named: ("dropout", (input,), {}),
+    "tensor": lambda data, device=None: ("constant", (data,), {"devices": [torch.device(device)] if device else []}),
+    "dropout": _dropout,
     "chunk": lambda input, chunks, dim=0: ("chunk", (input,), {"chunks": chunks}),
     "linear": lambda input, weight, bias=None: ("linear", (input, weight, bias), {}),
     "addmm": lambda input, mat1, mat2: ("addmm", (mat1, mat2, input), {}),
@@ -125,33 +129,39 @@ _PARSERS: dict[str, Callable[..., Parsed]] = {
     ),
     "instance_norm": _instance_norm,
 }
-_ALIASES = {"truediv": "div", "rtruediv": "rdiv", "itruediv": "idiv", "true_divide": "div", "multiply": "mul"}
+_ALIASES = {"truediv": "div", "true_divide": "div", "multiply": "mul"}
 
 
-def parse(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Parsed, bool]:
-    """Also tells whether the call overwrites its first operand."""
-    given = getattr(function, "__name__", repr(function))
-    name = given if given in VIEWS else _ALIASES.get(given.strip("_"), given.strip("_"))
-    in_place = given.endswith("_") and not given.endswith("__")
-    if name not in _PARSERS and given.startswith("__i"):
-        name, in_place = name[1:], True
-    if name not in _PARSERS or not _is_pytorchs(function, given):
-        raise Unrecognised(f"it calls {given}")
+def _is_pytorchs(function: Any) -> bool:
+    """A patch that came before this import is traced like any other function."""
+    if type(function) is FunctionType:
+        return function.__globals__["__name__"].startswith("torch.")
+    return type(function) in (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+
+
+_NAMES = [name + suffix for name in (*_PARSERS, *_ALIASES) for suffix in ("", "_")]
+_OPERATORS = [f"__{prefix}{name}__" for name in ("add", "sub", "mul", "truediv") for prefix in ("", "r", "i")]
+METHODS = {
+    name: method
+    for name in (*_NAMES, *_OPERATORS, "__neg__", "__pow__", "__ipow__", "__getitem__")
+    if _is_pytorchs(method := getattr(torch.Tensor, name, None))
+}
+FUNCTIONS = {
+    id(function): name
+    for home in (torch.nn.functional, torch, torch.Tensor)
+    for name in _NAMES
+    # `torch.layer_norm` and its kin order their arguments unlike `F`'s.
+    if _is_pytorchs(function := getattr(home, name, None)) and (home is torch.nn.functional or "_norm" not in name)
+}
+
+
+def parse(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Parsed:
+    """A name that ends in an underscore overwrites its first operand."""
+    base = name.removesuffix("_")
     try:
-        return _PARSERS[name](*args, **kwargs), in_place or bool(kwargs.get("inplace"))
+        op, operands, options = _PARSERS[_ALIASES.get(base, base)](*args, **kwargs)
     except TypeError:
-        raise Unrecognised(f"it calls {given} with other arguments") from None
-
-
-def _is_pytorchs(function: Callable[..., Any], name: str) -> bool:
-    """A name alone proves nothing. `torch.instance_norm` and its kin order their arguments unlike `F`'s."""
-    homes: tuple[Any, ...] = (
-        (torch.nn.functional,) if name.endswith("_norm") else (torch.nn.functional, torch, torch.Tensor)
-    )
-    if any(getattr(home, name, None) is function for home in homes):
-        return True
-    owner = getattr(function, "__objclass__", None)
-    return (owner is not None and issubclass(torch.Tensor, owner)) or function in (
-        torch.Tensor.__pow__,
-        torch.Tensor.__ipow__,
-    )
+        raise Unrecognised(f"it calls {name} with other arguments") from None
+    if not all(operand is None or isinstance(operand, Node | int | float) for operand in operands):
+        raise Unrecognised(f"it calls {name} with other arguments")
+    return op, operands, {"in_place": name != base} | options

@@ -1,17 +1,20 @@
 """PyTorch's private APIs."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
+import inspect
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._contextlib import context_decorator as decorate_with_context
+from torch.utils._device import DeviceContext
 
 __all__ = ["decorate_with_context"]
 
@@ -19,8 +22,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 THREAD_STATE_KEY = "xpu_extension"
 _MAIN_THREAD = threading.main_thread().ident
+_intercepting = threading.RLock()
 
 without_torch_function = torch._C.DisableTorchFunction
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 has_names: Callable[[torch.Tensor], bool] | None = getattr(torch.Tensor, "has_names", None)
 
 _is_stashed, _get_stashed = torch._C._is_key_in_tls, torch._C._get_obj_in_tls
@@ -114,15 +119,35 @@ def plain_call_test(dispatch_key: str) -> Callable[[Any], bool]:
     plain = 0
     for key in (dispatch_key, f"Autograd{dispatch_key}", "ADInplaceOrView", "BackendSelect"):
         plain |= key_set_of(key).raw_repr()
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks
-    return lambda keys: not keys.raw_repr() & ~plain and forward_ad._current_level < 0 and hooks(False) is None
+    return lambda keys: not keys.raw_repr() & ~plain and forward_ad._current_level < 0 and saved_tensor_hooks() is None
+
+
+def checkpoint_of(hooks: tuple[Any, Any]) -> tuple[Any, bool]:
+    """The non-reentrant checkpoint, if any, whose hooks on saved tensors these are, and whether it is recomputing."""
+    pack = inspect.unwrap(hooks[0]) if hasattr(hooks[0], "__wrapped__") else hooks[0]
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None, False
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
 
 
 def is_plain_eager() -> bool:
-    """Whether no tracer, dispatch mode or transform is watching, any of which may know only PyTorch's own ops."""
+    """Whether no tracer, mode or transform is watching. Each may know only PyTorch's ops, or change their meaning."""
+    if torch._C._is_torch_function_mode_enabled() and any(
+        type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
+    ):
+        return False
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return False
     return forward_ad._current_level < 0 and not torch._C._is_tracing()
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    with without_torch_function(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def autocasts(op: str, device_type: str) -> bool:
@@ -131,8 +156,7 @@ def autocasts(op: str, device_type: str) -> bool:
     return hasattr(torch._C.DispatchKey, key) and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
 
 
-SUBMODULES = "_modules"
-MODULE_STORES = "_parameters", "_buffers", SUBMODULES
+_MODULE_STORES = "_parameters", "_buffers", "_modules"
 REPLICATE = "_replicate_for_data_parallel"
 """The method by which `nn.DataParallel` copies a module."""
 
@@ -141,7 +165,7 @@ def store_of(module: torch.nn.Module, name: str) -> str | None:
     """Which of the module's dicts holds that attribute, unless ordinary lookup finds it."""
     if name in module.__dict__ or hasattr(type(module), name):
         return None
-    return next((store for store in MODULE_STORES if name in module.__dict__.get(store, ())), None)
+    return next((store for store in _MODULE_STORES if name in module.__dict__.get(store, ())), None)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -149,6 +173,18 @@ def has_hooks(module: torch.nn.Module) -> bool:
     if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True
     return bool(module._compiled_call_impl or torch.nn.modules.module._has_any_global_hook())
+
+
+@contextlib.contextmanager
+def intercepted_calls(modules: Iterable[torch.nn.Module], interceptor: Callable[..., Any]) -> Iterator[None]:
+    """A call of one of them becomes `interceptor(module, the usual call, *args, **kwargs)`, ahead of its hooks."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_intercepting)
+        for module in modules:
+            compiled, own = module._compiled_call_impl, module.__dict__
+            stack.callback(own.__setitem__, "_compiled_call_impl", compiled)
+            own["_compiled_call_impl"] = functools.partial(interceptor, module, compiled or module._call_impl)
+        yield
 
 
 def needs_composed_backward(grad: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """`fuse` and `unfuse` themselves: arguments, the list, and what they leave untouched."""
 
+import copy
 import gc
 import inspect
 import weakref
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.verify.fusion.compare import assert_close, check_agrees, fused_ops, step, with_fused_copy
+from tests.verify.fusion.compare import check_agrees, fused_ops, step, with_fused_copy
 from tests.verify.fusion.modules import WIDTH, Layer, images, norm_with, rms, rows
 from xpu_extension import fuse, unfuse
 
@@ -49,7 +50,7 @@ def test_unfuse_leaves_no_trace(device):
 def test_outside_a_block(device):
     module, fused = with_fused_copy(Layer(), device)
     x = rows(device)
-    assert_close(step(fused, x), step(module, x))
+    torch.testing.assert_close(step(fused, x), step(module, x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("exclude", ["rms_norm", ["rms_norm", "group_norm"], {"rms_norm"}])
@@ -100,12 +101,21 @@ def test_a_replaced_forward_is_kept():
     assert model.norm.forward is torch.neg
 
 
-def test_a_second_argument_is_named_as_the_reason():
-    class GatedNorm(nn.Module):
-        def forward(self, x, gate):
-            return rms(x) * gate.sigmoid()
+@pytest.mark.parametrize("forward", [lambda self, x, gate: rms(x) * gate.sigmoid(), lambda self, x, y: rms(x + y)])
+def test_a_second_argument_is_named_as_the_reason(forward):
+    assert fuse(norm_with(forward)).near_misses == [("", "its forward does not take just one tensor")]
 
-    assert fuse(GatedNorm()).near_misses == [("", "its forward does not take just one tensor")]
+
+def test_pytorchs_rms_norm_is_listed_with_its_limit():
+    assert "weight's dtype" in fuse(nn.RMSNorm(WIDTH)).near_misses[0].reason
+
+
+def test_a_call_that_runs_unfused_is_counted(device):
+    module, x = norm_with(lambda self, x, residual=0: rms(x + residual if residual else x)).to(device), rows(device)
+    fuse(module)
+    with fused_ops(device) as report:
+        torch.testing.assert_close(copy.deepcopy(module)(x, 1), rms(x + 1))
+    assert report.fallbacks == {("fused_norm", "called with keywords or further arguments"): 1}
 
 
 def test_a_whole_model_is_no_near_miss():

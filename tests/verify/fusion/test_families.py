@@ -12,7 +12,9 @@ from tests.model_libraries import timm, transformers
 from tests.verify.fusion.compare import KERNELS, PRECISIONS, check_fuses, fused_ops
 from tests.verify.fusion.modules import WIDTH, randomised, rows
 from xpu_extension import fuse
+from xpu_extension._fused.activation import activation
 from xpu_extension._fusion.graph import Context
+from xpu_extension._fusion.patterns import gelu
 from xpu_extension._fusion.program import Program
 
 VOCABULARY = 32
@@ -146,7 +148,7 @@ class AlsoAdds(nn.Linear):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("projection", ["plain", "hooked", "more than a product"])
-def test_gelu_rounds_for_the_next_product_only_if_nothing_can_tell(projection, device):
+def test_gelu_rounds_for_the_next_product_only_if_nothing_can_tell(projection, device, monkeypatch):
     """CUDA's autocast runs GPT-2's `pow`, and so the rest of its GELU, in fp32."""
     mlp, dtypes = copy.deepcopy(parts()["gpt2 mlp"][0]), []
     if projection == "hooked":
@@ -155,17 +157,15 @@ def test_gelu_rounds_for_the_next_product_only_if_nothing_can_tell(projection, d
         mlp.c_proj = AlsoAdds(WIDTH, WIDTH)
     fuse(mlp.to(device))
 
-    class Spy(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function in (torch.addmm, nn.functional.linear):
-                dtypes.append(args[function is torch.addmm].dtype)
-            return function(*args, **kwargs or {})
+    def spy(x, up, form, dtype):
+        dtypes.append(dtype)
+        return activation(x, up, form, dtype)
 
-    x = rows(device)
-    with fused_ops(device) as report, torch.autocast(device.type, torch.bfloat16), Spy():
-        mlp(x)
+    monkeypatch.setattr(gelu, "activation", spy)
+    with fused_ops(device) as report, torch.autocast(device.type, torch.bfloat16):
+        mlp(rows(device))
     assert report.hits["fused_activation"] == 1
-    assert dtypes[-1] == (torch.bfloat16 if projection == "plain" else torch.float32)
+    assert dtypes == [torch.bfloat16 if projection == "plain" else torch.float32]
 
 
 @pytest.mark.parametrize("is_plain", [True, False])

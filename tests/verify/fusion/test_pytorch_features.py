@@ -1,16 +1,18 @@
 """A fused model under the rest of PyTorch gives what the original gives."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.verify.fusion.compare import assert_close, fused_ops, step, with_fused_copy
 from tests.verify.fusion.modules import WIDTH, Layer, images, randomised, rows
-from xpu_extension import fuse
+from xpu_extension import compare, fuse, is_enabled, use_open_triton
 
 MODELS = {"layer": (Layer, rows), "group norm": (lambda: randomised(nn.GroupNorm(8, WIDTH)), images)}
 
@@ -95,6 +97,43 @@ def test_checkpointing(inside, reentrant, device):
         loss.backward()
     assert_close([x.grad, *(one.grad for one in fused.parameters())], gradients(module, x, module(x)))
     assert all(report.hits["fused_norm"] == 1 for report in (first, second) if report is not None)
+
+
+WATCHERS = {
+    "flop counter": lambda layer: FlopCounterMode(display=False),
+    "hook": lambda layer: layer.mlp.act.register_forward_hook(lambda *args: None),
+    "global hook": lambda layer: nn.modules.module.register_module_forward_pre_hook(lambda *args: None),
+    "block turned off": lambda layer: use_open_triton(False),
+}
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_a_checkpoint_whose_passes_differ(watcher, phase, device):
+    module, fused = with_fused_copy(Layer(), device)
+    x = rows(device).requires_grad_()
+
+    def during(name):
+        return WATCHERS[watcher](fused) if name == phase else contextlib.nullcontext()
+
+    with fused_ops(device) as report:
+        with during("forward"):
+            y = checkpoint(lambda x: fused(checkpoint(fused, x, use_reentrant=False)), x, use_reentrant=False)
+        for _ in range(2):
+            fused.zero_grad()
+            with during("backward"):
+                y.sin().sum().backward(retain_graph=True, inputs=list(fused.parameters()))
+    assert_close([one.grad for one in fused.parameters()], gradients(module, x, module(module(x)))[1:])
+    assert bool(report.hits["fused_activation_backward"]) == (phase == "backward" and watcher != "block turned off")
+
+
+@pytest.mark.parametrize("call", [nn.Module.__call__, functools.partial(checkpoint, use_reentrant=False)])
+def test_compare_takes_the_original_forward_for_pytorchs(call, device):
+    (module, fused), x, last_ops = with_fused_copy(Layer().norm, device), rows(device), {}
+    compare(
+        lambda: last_ops.update({is_enabled(): type(call(fused, x).grad_fn).__name__}), repeats=1, device=device.type
+    )
+    assert last_ops == {False: type(module(x).grad_fn).__name__, True: "FusedNormBackward"}
 
 
 def test_an_optimizer_made_before_fuse(device):

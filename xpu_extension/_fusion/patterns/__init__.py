@@ -6,4 +6,9 @@ If the region is like it but computes something else, `match` raises `Unrecognis
 from . import channels_last, gated_mlp, gelu, row_norm
 
 MATCHERS = row_norm.match, gelu.match, gated_mlp.match, channels_last.match
-NAMES = "rms_norm", "layer_norm", "tanh_gelu", "quick_gelu", "gated_mlp", "group_norm", "instance_norm"
+OVERLOADS = {
+    **dict.fromkeys(("rms_norm", "layer_norm"), "fused_norm"),
+    **dict.fromkeys(("tanh_gelu", "quick_gelu", "gated_mlp"), "fused_activation"),
+    **dict.fromkeys(("group_norm", "instance_norm"), "channels_last_norm"),
+}
+"""The op that runs each pattern."""
