@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -43,8 +43,8 @@ def _open(options: _Options) -> tuple[Block, Report]:
         return Block(), Report(note=cause.consequence)
     budget = Budget() if backend.interpreted and options.device is None else None
     block = Block(backend, options.overloads, options.strict, budget, Checker() if options.check else None)
-    totals = _registration.acquire(backend, options.strict).attach(block)
-    return block, Report(totals, "", block.checker.findings if block.checker else None)
+    totals, unfused = _registration.acquire(backend, options.strict).attach(block), block.unfused
+    return block, Report(lambda: {**totals(), **unfused}, "", block.checker.findings if block.checker else None)
 
 
 def _release(block: Block) -> None:
@@ -76,15 +76,30 @@ class _Context:
         _release(entry[1])
 
     def __call__(self, function: F) -> F:
-        if not inspect.iscoroutinefunction(function):
-            return cast(F, decorate_with_context(lambda: _Context(self._options), function))
-
-        @functools.wraps(function)
         async def awaited(*args: Any, **kwargs: Any) -> Any:
             with _Context(self._options):
                 return await function(*args, **kwargs)
 
-        return cast(F, awaited)
+        async def streamed(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            """The block is closed while the consumer has an item. Closing reaches the generator as a throw."""
+            generator = function(*args, **kwargs)
+            step = generator.asend(None)
+            while True:
+                try:
+                    with _Context(self._options):
+                        item = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = generator.asend((yield item))
+                except BaseException as error:
+                    step = generator.athrow(error)
+
+        if inspect.iscoroutinefunction(function):
+            return cast(F, functools.wraps(function)(awaited))
+        if inspect.isasyncgenfunction(function):
+            return cast(F, functools.wraps(function)(streamed))
+        return cast(F, decorate_with_context(lambda: _Context(self._options), function))
 
 
 @hide_from_dynamo

@@ -182,3 +182,31 @@ def test_with_a_gpu_cpu_tensors_are_served_only_on_request(cpu_requested):
     assert total.tolist() == [2.0] * 8
     assert report.hits == ({ADD: 1} if cpu_requested else {})
     assert not report.fallbacks
+
+
+@pytest.mark.parametrize("end", ["exhausted", "closed", "thrown"])
+def test_a_decorated_async_generator_is_inside_and_its_consumer_outside(end, block):
+    seen = []
+
+    @block()
+    async def echo():
+        try:
+            seen.append((yield is_enabled()))
+        except KeyError:
+            yield "caught"
+        finally:
+            await asyncio.sleep(0)
+            seen.append(is_enabled())
+
+    async def consume():
+        stream = echo()
+        assert await anext(stream) and not is_enabled()
+        if end == "thrown":
+            assert await stream.athrow(KeyError()) == "caught"
+        elif end == "exhausted":
+            with pytest.raises(StopAsyncIteration):
+                await stream.asend("sent")
+        await stream.aclose()
+
+    asyncio.run(consume())
+    assert seen == ["sent"] * (end == "exhausted") + [True]
