@@ -12,7 +12,7 @@ from .planes import planes_of
 from .registry import register
 from .strides import channels_last_strides, lies_as
 
-_TAKES_ANY_LAYOUT = torch.__version__ >= "2.14"
+_TAKES_ANY_LAYOUT = torch.__version__ >= "2.14.0.dev0"
 """Before that, `group_norm` made the input contiguous for these ops, which raise if it is not."""
 
 

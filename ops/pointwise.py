@@ -190,8 +190,9 @@ def map_elements(
 
     if len(axes) == 1:
         count, tile = outs[0].numel, linear_tile(itemsize)
-        kernel, programs = pointwise_linear, cdiv(count, tile.columns)
-        extent: tuple[Any, ...] = integer(count), tile.columns
+        block = plan.device.coarsened(tile.columns, 1, lambda side: cdiv(count, side))
+        kernel, programs = pointwise_linear, cdiv(count, block)
+        extent: tuple[Any, ...] = integer(count), block
     else:
         batch, rows, columns = (math.prod([shape[dim] for dim in axis]) for axis in axes)
         tile, vector = square_tile(rows, columns), VECTOR_BYTES // itemsize

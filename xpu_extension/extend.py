@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -72,7 +71,9 @@ def unregister(overload: str) -> None:
 def integer(value: int, divisor: int = 1) -> Number:
     """A run-time size or stride. The compiler is told if `divisor` divides it, which is what allows vector loads."""
     # These are cached, and a 4.0 would be found by every later planner that asks for 4.
-    return _integer(int(operator.index(value)), operator.index(divisor))
+    if value != int(value):
+        raise TypeError(f"integer takes a whole number, not {value!r}")
+    return _integer(int(value), int(divisor))
 
 
 def _no_plan(*arguments: Any) -> Tensor:

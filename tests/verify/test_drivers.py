@@ -21,7 +21,7 @@ from tests.verify.inputs import Input
 from xpu_extension import _backend, _planning
 from xpu_extension._launchers.variant import kinds, leaves
 from xpu_extension._private import triton_api
-from xpu_extension.ops.plan import Kind, Unsupported
+from xpu_extension.ops.plan import Kind
 
 INTEL = (
     GPUTarget("xpu", {"architecture": 13136561920, "has_fp64": True, "sub_group_sizes": [16, 32]}, 32),
@@ -116,15 +116,8 @@ def test_a_private_interface_that_refuses_leads_to_the_public_launch(step, error
 def test_benchmarks_fit_the_grid(vendor):
     device = described(vendor)
     for case in BENCHMARKS:
-        try:
-            plans = plans_of(case.ours, case.make("meta"), device)
-        except Unsupported as error:
-            assert "grid" in str(error)
-            plans = plans_of(case.ours, case.make("meta"), dataclasses.replace(device, max_programs=2**31 - 1))
-            longest = max((launch for plan in plans for launch in plan.launches), key=lambda launch: launch.grid)
-            assert longest.kernel.__name__ == "pointwise_linear", case.name
-        else:
-            assert all(1 <= launch.grid[0] <= device.max_programs for plan in plans for launch in plan.launches)
+        plans = plans_of(case.ours, case.make("meta"), device)
+        assert all(1 <= launch.grid[0] <= device.max_programs for plan in plans for launch in plan.launches), case.name
 
 
 @pytest.fixture

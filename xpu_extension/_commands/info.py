@@ -111,7 +111,7 @@ def _launcher(backend: Backend) -> _Fact:
         return _Fact("launcher", f"Python, chosen by {VARIABLE}")
     if obstacle := cpp_obstacle():
         return _Fact("launcher", f"Python, and not C++: {obstacle}")
-    if os.path.exists(cpp_build.library_path()):
+    if cpp_build.is_whole(cpp_build.library_path()):
         return _Fact("launcher", "C++, built")
     try:
         cpp_build.find_compiler()

@@ -91,7 +91,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _flags() -> list[str]:
-    standard = "c++20" if torch.__version__ >= "2.12" else "c++17"
+    standard = "c++20" if torch.__version__ >= "2.12.0.dev0" else "c++17"
     abi = int(torch.compiled_with_cxx11_abi())
     return [
         "-O2",

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import torch
 
 from .._private import triton_api
 from .variant import Variant
@@ -22,7 +19,7 @@ class Function(NamedTuple):
 class CudaDriver:
     def __init__(self) -> None:
         self._cuda = cuda = ctypes.CDLL("libcuda.so.1")
-        runtime = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
+        runtime = ctypes.CDLL("libtorch_cuda.so")  # PyTorch has loaded it, from wherever it keeps it
         stream = runtime.aoti_torch_get_current_cuda_stream
         self.addresses = addresses_of(
             cuda.cuLaunchKernel, stream, cuda.cuCtxGetCurrent, cuda.cuCtxSetCurrent, cuda.cuGetErrorString

@@ -41,7 +41,7 @@ def kernels_of(op: Op, target: str, shape: Shape | None, dtype: torch.dtype) -> 
 def dump(name: str, ops: Sequence[Op], target: str, shape: Shape | None, dtype: torch.dtype, folder: Path) -> str:
     """Returns the table, which is saved under `name`. Ops that cannot be planned are listed below it."""
     if IMPORT_ERROR is not None:
-        raise DumpError(f"Triton cannot be imported ({describe(IMPORT_ERROR)})")
+        raise DumpError(f"Triton cannot be used ({describe(IMPORT_ERROR)})")
     from .._private.triton_stages import compile_stages
 
     kernels, problems = {}, []
