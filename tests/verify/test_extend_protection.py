@@ -164,9 +164,11 @@ def launching(kernel, *picks):
 def test_a_plan_that_breaks_the_schema_is_refused(overload, planner, message, block, x):
     extend.planner(overload)(planner)
     op = getattr(torch, overload.partition(".")[0])
+    values = torch.tensor([1.0, 2.0, 3.0], device=x.device)
+    given = values.clone()
     with block() as report:
-        result = op(torch.tensor([1.0, 2.0, 3.0], device=x.device))
-    torch.testing.assert_close(result, op(torch.tensor([1.0, 2.0, 3.0], device=x.device)))
+        result = op(given)
+    torch.testing.assert_close(result, op(values))
     assert report.fallbacks == {(overload, "kernel failed to build"): 1}
     with block(strict=True), pytest.raises(StrictError, match=f"your kernel for {overload} .*{message}"):
         op(x)
@@ -287,7 +289,8 @@ def test_only_a_failure_that_may_pass_is_tried_again(cause, attempts, block, x):
 
 def test_a_size_must_be_an_integer():
     with pytest.raises(TypeError, match="integer"):
-        extend.integer(8 / 2)
+        extend.integer(9 / 2)
+    assert type(extend.integer(8 / 2).value) is int
 
 
 @pytest.mark.parametrize(
