@@ -26,14 +26,23 @@ def benchmark_variants(device):
     return [variant for case in BENCHMARKS for variant in variants_of(case.ours, case.make("meta"), device)]
 
 
-def launched_kernels():
-    """Found in the source, so that none is forgotten."""
+def kernels_in_the_source():
     kernels = set()
-    for found in pkgutil.iter_modules(ops.__path__):
-        module = importlib.import_module(f"{ops.__name__}.{found.name}")
+    for found in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+        module = importlib.import_module(found.name)
         functions = [value for value in vars(module).values() if hasattr(value, "arg_names")]
         kernels |= {function for function in functions if "tl.program_id" in inspect.getsource(function.fn)}
+    return kernels
+
+
+def launched_kernels():
+    """The source has those that no benchmark reaches, and the benchmarks those that run as a single program."""
+    kernels = kernels_in_the_source() | {variant.kernel for variant in benchmark_variants(TARGETS["sm_90"].device)}
     return sorted(kernels, key=lambda kernel: kernel.__name__)
+
+
+def test_the_search_reaches_every_folder():
+    assert len(kernels_in_the_source()) >= 19
 
 
 @pytest.mark.parametrize("name", TARGETS)
