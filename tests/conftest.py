@@ -9,8 +9,8 @@ import torch
 
 import xpu_extension
 from tests.verify import reference
-from xpu_extension._backend import choose_backend, describe_device
 from xpu_extension._launchers.choice import choose_launcher
+from xpu_extension._runtime.backend import choose_backend, describe_device
 
 DEVICE = pytest.StashKey[torch.device]()
 

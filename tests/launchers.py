@@ -11,14 +11,14 @@ from unittest import mock
 
 import pytest
 
-from xpu_extension import _registration
-from xpu_extension._backend import choose_backend
+from xpu_extension._compat.triton_interpreter import interpret
+from xpu_extension._dispatch import registration as _registration
 from xpu_extension._launchers import choice
 from xpu_extension._launchers.cpp import CppLauncher
 from xpu_extension._launchers.cpp_build import BuildError, load_launcher
 from xpu_extension._launchers.cuda_driver import Function, addresses_of
-from xpu_extension._launchers.variant import kinds
-from xpu_extension._private.triton_interpreter import interpret
+from xpu_extension._runtime.backend import choose_backend
+from xpu_extension.ops.core.variant import kinds
 
 NAMES = ("python", "cpp")
 FORMATS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}  # and "Q" for a pointer

@@ -6,11 +6,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from xpu_extension._launchers.variant import split
-from xpu_extension._offline.planning import META, plan_on_meta
-from xpu_extension._offline.targets import H100
-from xpu_extension._shortcuts import SHORTCUTS
+from xpu_extension._dispatch.shortcuts import SHORTCUTS
+from xpu_extension._tools.offline.planning import META, plan_on_meta
 from xpu_extension.ops import OPS
+from xpu_extension.ops.core.targets import H100
+from xpu_extension.ops.core.variant import split
 
 aten = torch.ops.aten
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

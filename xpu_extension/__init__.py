@@ -5,13 +5,14 @@ with xpu_extension.use_open_triton() as report:
 print(report)
 """
 
-from ._api import disable, enable, is_enabled, use_open_triton
-from ._compare import compare
-from ._fused.gating import NormMultiplyDropout, norm_multiply_dropout
+from . import _moved  # noqa: F401
+from ._base.errors import StrictError
+from ._custom_ops.norm_multiply_dropout.api import NormMultiplyDropout, norm_multiply_dropout
+from ._dispatch.api import disable, enable, is_enabled, use_open_triton
 from ._fusion.api import fuse, unfuse
-from ._problems import StrictError
-from ._report import Report
-from ._selection import registered_ops
+from ._runtime.report import Report
+from ._runtime.selection import registered_ops
+from ._tools.compare import compare
 
 __all__ = [
     "NormMultiplyDropout",

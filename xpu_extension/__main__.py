@@ -12,7 +12,7 @@ COMMANDS = [
     "build",
     "dump",
 ]
-"""Modules of `_commands`, in the order of the help."""
+"""Modules of `_cli`, in the order of the help."""
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -22,7 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        module = importlib.import_module(f"{__package__}._commands.{name}")
+        module = importlib.import_module(f"{__package__}._cli.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(main=module.main, error=command.error)

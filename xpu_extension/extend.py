@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._backend import device_type
-from ._extending.elementwise import elementwise
-from ._overloads import require_plannable, resolve_overload
-from ._registration import replace_op
-from ._selection import plain_name
+from ._dispatch.overloads import require_plannable, resolve_overload
+from ._dispatch.registration import replace_op
+from ._runtime.backend import device_type
+from ._runtime.extending.elementwise import elementwise
+from ._runtime.selection import plain_name
 from .ops import OPS
-from .ops.plan import Decline, Number, Plan, Scalar, Tensor, Unsupported
-from .ops.plan import integer as _integer
-from .ops.registry import Op
+from .ops.core.plan import Decline, Number, Plan, Scalar, Tensor, Unsupported
+from .ops.core.plan import integer as _integer
+from .ops.core.registry import Op
 
 __all__ = [
     "Decline",

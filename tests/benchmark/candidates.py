@@ -7,21 +7,20 @@ from typing import NamedTuple
 from tests.benchmark import cases
 from tests.benchmark.case import DTYPES, Case, bf16, fp16, fp32
 from tests.benchmark.cases import CASES
-from xpu_extension.ops import (
-    gradient_sums,
-    plane_norm_backward,
-    plane_norm_forward,
-    pointwise,
-    reduction,
-    row_norm_backward,
-    row_norm_forward,
-    wide_norm_forward,
-    wide_plane_backward,
+from xpu_extension.ops.core.addressing import cdiv, power_of_two
+from xpu_extension.ops.engines import pointwise, reduction
+from xpu_extension.ops.engines.rows import RowTile, spanning
+from xpu_extension.ops.engines.split_rows import PieceTile
+from xpu_extension.ops.norm.kernels import (
+    group_backward,
+    group_forward,
+    row_backward,
+    row_forward,
+    split_forward,
+    split_group_backward,
+    split_row_backward,
 )
-from xpu_extension.ops.addressing import cdiv, power_of_two
-from xpu_extension.ops.exchange import PieceTile
-from xpu_extension.ops.planes import GroupTile
-from xpu_extension.ops.rows import RowTile, spanning
+from xpu_extension.ops.norm.kernels.groups import GroupTile
 
 
 class Sweep(NamedTuple):
@@ -63,13 +62,13 @@ def forward_sweep(x):
     candidates = list(row_tiles(x, (2, 8)))
     if width % 8 or 4096 < width <= 16384:
         candidates += persistent(candidates, width, DTYPES[x.dtype].itemsize)
-    return Sweep(cases.layer_norm_case("", x), [(row_norm_forward, "forward_tile")], candidates)
+    return Sweep(cases.layer_norm_case("", x), [(row_forward, "forward_tile")], candidates)
 
 
 def backward_sweep(x):
     tiles = [tile for tile in row_tiles(x, (2, 6)) if tile.threads <= 512]
     candidates = persistent(tiles, x.sizes[-1], 2 * DTYPES[x.dtype].itemsize, (32, 100))
-    return Sweep(cases.layer_norm_backward_case("", x), [(row_norm_backward, "backward_tile")], candidates)
+    return Sweep(cases.layer_norm_backward_case("", x), [(row_backward, "backward_tile")], candidates)
 
 
 def gating_sweeps(x):
@@ -77,8 +76,8 @@ def gating_sweeps(x):
     tiles = [
         tile for tile in row_tiles(x, (1, 4)) if tile.threads <= 512 and tile.threads * 8 <= power_of_two(x.sizes[-1])
     ]
-    yield Sweep(forward, [(row_norm_forward, "forward_tile")], tiles + persistent(tiles[:4], x.sizes[-1], 4, (32, 64)))
-    yield Sweep(both, [(row_norm_backward, "backward_tile")], persistent(tiles, x.sizes[-1], 6, (32, 100)))
+    yield Sweep(forward, [(row_forward, "forward_tile")], tiles + persistent(tiles[:4], x.sizes[-1], 4, (32, 64)))
+    yield Sweep(both, [(row_backward, "backward_tile")], persistent(tiles, x.sizes[-1], 6, (32, 100)))
 
 
 def group_sweeps(run, x):
@@ -90,7 +89,7 @@ def group_sweeps(run, x):
         return GroupTile(groups, channels, columns, min(1024, max(128, threads)), cdiv(size, columns))
 
     candidates = [pair for pair in itertools.product((1, 2, 4, 8), (4, 8, 16, 32, 64)) if pair[0] <= pair[1]]
-    for case, module in zip(cases.plane_norm_cases("", run, x), (plane_norm_forward, plane_norm_backward), strict=True):
+    for case, module in zip(cases.plane_norm_cases("", run, x), (group_forward, group_backward), strict=True):
         yield Sweep(case, [(module, "group_tile")], candidates, answer)
 
 
@@ -100,18 +99,18 @@ def gradient_sums_sweep(case):
         return RowTile(1, vectors * threads * 16 // itemsize, threads, stages=stages)
 
     return Sweep(
-        case, [(gradient_sums, "wide_tile")], list(itertools.product((1, 2), (256, 512, 1024), (1, 3))), answer
+        case, [(split_row_backward, "wide_tile")], list(itertools.product((1, 2), (256, 512, 1024), (1, 3))), answer
     )
 
 
 def piece_sweep(case, module):
-    vectors = (2, 4) if module is wide_norm_forward else (1, 2, 4)
+    vectors = (2, 4) if module is split_forward else (1, 2, 4)
     tiles = itertools.starmap(PieceTile, itertools.product((64, 128, 256, 512), vectors, (1, 2, 4, 8)))
     return Sweep(case, [(module, "piece_tile")], [tile for tile in tiles if 4 <= tile.vectors * tile.steps <= 32])
 
 
 def plane_piece_sweeps(run, x):
-    return map(piece_sweep, cases.plane_norm_cases("", run, x), (wide_norm_forward, wide_plane_backward))
+    return map(piece_sweep, cases.plane_norm_cases("", run, x), (split_forward, split_group_backward))
 
 
 def reduction_sweep(name, widths):
@@ -155,7 +154,7 @@ SWEEPS = [
     *(forward_sweep(x) for x in [*MATRICES, matrix(bf16, 32768), bf16(128, 96, 56, 56, layout=(0, 2, 3, 1))]),
     forward_sweep(bf16(128, 384, 28, 28, layout=(0, 2, 3, 1))),
     gradient_sums_sweep(*named("layer_norm_backward bf16 1024x32768")),
-    piece_sweep(*named("layer_norm fp32 24x"), wide_norm_forward),
+    piece_sweep(*named("layer_norm fp32 24x"), split_forward),
     *plane_piece_sweeps(cases.instance_norm, fp32(16, 64, 256, 256)),
     *plane_piece_sweeps(cases.group_norm, bf16(8, 320, 128, 128)),
     *plane_piece_sweeps(cases.group_norm, bf16(2, 512, 256, 256)),

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.benchmark.case import Case, Operand, bf16, maker, training
-from xpu_extension._fused.activation import Form, activation
-from xpu_extension._fused.norms import channels_last_norm, row_norm
+from xpu_extension._custom_ops.activation import Form, activation
+from xpu_extension._custom_ops.norms import channels_last_norm, row_norm
 
 EPS, TANH_SCALE = 1e-5, math.sqrt(2 / math.pi)
 

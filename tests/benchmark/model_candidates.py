@@ -7,19 +7,15 @@ from tests.benchmark import model_cases as cases
 from tests.benchmark.candidates import Sweep, matrix, row_tiles
 from tests.benchmark.case import DTYPES, bf16, fp32
 from tests.benchmark.cases import sum_case
-from xpu_extension.ops import (
-    boxes,
-    channels_last_norm,
-    cross_entropy_backward,
-    pointwise,
-    reduction,
-    row_softmax,
-    wide_softmax,
-)
-from xpu_extension.ops.addressing import cdiv
-from xpu_extension.ops.exchange import PieceTile
-from xpu_extension.ops.pointwise import Tile
-from xpu_extension.ops.rows import RowTile
+from xpu_extension.ops.core.addressing import cdiv
+from xpu_extension.ops.engines import pointwise, reduction
+from xpu_extension.ops.engines.pointwise import Tile
+from xpu_extension.ops.engines.rows import RowTile
+from xpu_extension.ops.engines.split_rows import PieceTile
+from xpu_extension.ops.loss import cross_entropy_backward
+from xpu_extension.ops.movement import multi_copy
+from xpu_extension.ops.norm import channels_last_norm
+from xpu_extension.ops.softmax import row_kernel, split_kernel
 
 
 def softmax_passes(x):
@@ -37,13 +33,13 @@ def row_sweeps(x):
         tiles = [tile for tile in tiles if 6 <= tile.rows * width / tile.threads <= 32]
     else:
         tiles = [tile for tile in row_tiles(x, (1.5, 8)) if tile.rows == 1 or tile.threads == 128]
-    return [Sweep(case, [(row_softmax, "softmax_tile")], tiles) for case in softmax_passes(x)]
+    return [Sweep(case, [(row_kernel, "softmax_tile")], tiles) for case in softmax_passes(x)]
 
 
 def stream_sweep(case, whole=False):
     shapes = itertools.product((128, 256, 512), (2, 4, 8), (2**20,) if whole else (1, 2, 4, 8))
     tiles = [PieceTile(*shape) for shape in shapes if whole or 4 <= shape[1] * shape[2] <= 32]
-    return Sweep(case, [(wide_softmax, "stream_tile")], [*tiles, PieceTile(1024, 4, 2**20)])
+    return Sweep(case, [(split_kernel, "stream_tile")], [*tiles, PieceTile(1024, 4, 2**20)])
 
 
 def loss_sweeps(x):
@@ -97,7 +93,7 @@ SWEEPS = [
     *(sweep for width in (49, 1024, 8192) for sweep in row_sweeps(matrix(fp32, width))),
     *(stream_sweep(case) for x in WIDE for case in softmax_passes(x)),
     *(
-        linear_sweep(case, boxes, "box_tile")
+        linear_sweep(case, multi_copy, "box_tile")
         for case in [*cases.CASES, *cases.OTHER_CASES]
         if case.overloads[0] in ("cat", "roll")
     ),

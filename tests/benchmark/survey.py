@@ -14,8 +14,8 @@ from tests.benchmark import cases, model_cases, timing
 from tests.benchmark.case import Operand
 from tests.benchmark.sweep import compile_in_parallel, device_and_target
 from tests.plans import variants_of
-from xpu_extension._progress import status
-from xpu_extension.ops.plan import Decline
+from xpu_extension._base.progress import status
+from xpu_extension.ops.core.plan import Decline
 
 
 def _size(rng, low, high):

@@ -19,10 +19,10 @@ from triton.runtime import driver
 import xpu_extension
 from tests.benchmark import candidates, model_candidates, timing
 from tests.plans import H100, variants_of
-from xpu_extension._backend import choose_backend, describe_device
+from xpu_extension._base.progress import status
+from xpu_extension._compat.triton_api import compile_variant
 from xpu_extension._launchers.choice import choose_launcher
-from xpu_extension._private.triton_api import compile_variant
-from xpu_extension._progress import status
+from xpu_extension._runtime.backend import choose_backend, describe_device
 
 SWEEPS = [*candidates.SWEEPS, *model_candidates.SWEEPS]
 _variants = []

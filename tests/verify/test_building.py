@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.verify.fresh_process import run_in_fresh_process
-from xpu_extension._private import triton_api
+from xpu_extension._compat import triton_api
 
 
 def wrapped(cause):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import xpu_extension
-from xpu_extension._backend import Unavailable
+from xpu_extension._runtime.backend import Unavailable
 
 
 @pytest.fixture
@@ -90,6 +90,6 @@ def test_without_triton_there_is_nothing_to_compare(compare, monkeypatch):
     def unavailable(device):
         raise Unavailable("Triton cannot be imported")
 
-    monkeypatch.setattr("xpu_extension._compare.choose_backend", unavailable)
+    monkeypatch.setattr("xpu_extension._tools.compare.choose_backend", unavailable)
     with pytest.raises(RuntimeError, match="cannot be imported, so there is nothing to compare"):
         compare(pytest.fail)

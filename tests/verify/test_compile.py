@@ -14,9 +14,9 @@ from tests.plans import variants_of
 from tests.verify.cases import CASES
 from tests.verify.test_exchange import WIDE
 from xpu_extension import ops
-from xpu_extension._offline.targets import TARGETS
-from xpu_extension._private.triton_api import compile_variant
-from xpu_extension._private.triton_stages import triton_target
+from xpu_extension._compat.triton_api import compile_variant
+from xpu_extension._compat.triton_stages import triton_target
+from xpu_extension.ops.core.targets import TARGETS
 
 SM_90 = triton_target(TARGETS["sm_90"])
 

@@ -18,10 +18,10 @@ from tests.verify.cases.group_norm import group
 from tests.verify.cases.softmax import LOG, PLAIN, softmax
 from tests.verify.compare import Case, check, each
 from tests.verify.inputs import Input
-from xpu_extension import _backend, _planning
-from xpu_extension._launchers.variant import kinds, leaves
-from xpu_extension._private import triton_api
-from xpu_extension.ops.plan import Kind
+from xpu_extension._compat import triton_api
+from xpu_extension._runtime import backend, signature
+from xpu_extension.ops.core.plan import Kind
+from xpu_extension.ops.core.variant import kinds, leaves
 
 INTEL = (
     GPUTarget("xpu", {"architecture": 13136561920, "has_fp64": True, "sub_group_sizes": [16, 32]}, 32),
@@ -56,7 +56,7 @@ def driving(target, properties):
 
 def described(vendor):
     with driving(*vendor):
-        return _backend.describe_device.__wrapped__(torch.device("xpu", 0))
+        return backend.describe_device.__wrapped__(torch.device("xpu", 0))
 
 
 def addition():
@@ -123,9 +123,9 @@ def test_benchmarks_fit_the_grid(vendor):
 @pytest.fixture
 def short_grid(device, monkeypatch):
     """At most 8 programs, so that small tensors meet the limit."""
-    describe = _planning.describe_device
+    describe = signature.describe_device
     monkeypatch.setattr(
-        _planning, "describe_device", lambda place: dataclasses.replace(describe(place), max_programs=8)
+        signature, "describe_device", lambda place: dataclasses.replace(describe(place), max_programs=8)
     )
     with launchers.using(launchers.new_launcher("python", device.type)):
         yield

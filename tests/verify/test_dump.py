@@ -8,13 +8,13 @@ import torch
 import triton
 
 from xpu_extension.__main__ import main
-from xpu_extension._offline.dump import DumpError, kernels_of
-from xpu_extension._offline.targets import TARGETS
-from xpu_extension._private.triton_api import _compile
-from xpu_extension._private.triton_stages import compile_stages, triton_target
+from xpu_extension._compat.triton_api import _compile
+from xpu_extension._compat.triton_stages import compile_stages, triton_target
+from xpu_extension._tools.offline.dump import DumpError, kernels_of
 from xpu_extension.ops import OPS
-from xpu_extension.ops.language import compiled_with, jit
-from xpu_extension.ops.registry import Op
+from xpu_extension.ops.core.language import compiled_with, jit
+from xpu_extension.ops.core.registry import Op
+from xpu_extension.ops.core.targets import TARGETS
 
 
 def dump(op, folder, *options, target="sm_90"):

@@ -11,7 +11,7 @@ from tests.verify.cases.group_norm import group
 from tests.verify.cases.layer_norm import norm
 from tests.verify.cases.softmax import LOG, PLAIN, softmax
 from tests.verify.compare import assert_identical, check, each
-from xpu_extension.ops import exchange
+from xpu_extension.ops.engines import split_rows
 
 WIDE = [
     group("wide groups", (1, 6, 101, 103), 2),
@@ -36,7 +36,7 @@ def test_patience_changes_no_bit(case, block, device):
     args, results = case.build(device), []
     for readings in (1, 3) if device.type == "cpu" else (1, 1, 1, 3, 10_000):
         with (
-            mock.patch.object(exchange, "patience", return_value=readings) as patience,
+            mock.patch.object(split_rows, "patience", return_value=readings) as patience,
             launchers.using(launchers.new_launcher("python", device.type)),
             block(strict=True),
         ):
@@ -53,7 +53,7 @@ def test_patience_changes_no_bit(case, block, device):
 @pytest.mark.parametrize(("dtype", "word"), [(torch.float32, torch.int32), (torch.float64, torch.int64)], ids=str)
 def test_a_nan_that_looks_like_a_blank_spoils_its_own_row_alone(dtype, word, name, width, call, block, device):
     x = torch.randn(2, width, dtype=dtype, device=device)
-    x.view(word)[0] = exchange.BLANK
+    x.view(word)[0] = split_rows.BLANK
     with block(strict=True) as report:
         y = call(x)
     assert report.hits[name] == 1

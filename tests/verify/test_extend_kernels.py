@@ -11,8 +11,9 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda.libdevice import asinh as vendor_asinh
 from triton.language.extra.libdevice import asinh
 
-from xpu_extension import _budget, extend, use_open_triton
-from xpu_extension._blocks import current
+from xpu_extension import extend, use_open_triton
+from xpu_extension._runtime import budget
+from xpu_extension._runtime.blocks import current
 
 pytestmark = pytest.mark.usefixtures("registry")
 launchers = pytest.mark.usefixtures("each_launcher")
@@ -235,10 +236,10 @@ def test_a_function_launches_a_kernel_in_the_ordinary_way(wrap, block, device):
 
 
 def test_an_interpreter_that_nobody_asked_for_takes_no_large_launch(monkeypatch):
-    monkeypatch.setattr(_budget, "MAX_ELEMENTS", 8)
+    monkeypatch.setattr(budget, "MAX_ELEMENTS", 8)
     register_scaling(scale_kernel)
     with use_open_triton(device="cpu", include="mul.Scalar") as report:
-        monkeypatch.setattr(current(), "budget", _budget.Budget())
+        monkeypatch.setattr(current(), "budget", budget.Budget())
         results = [torch.ops.aten.mul.Scalar(torch.ones(2, size), 2.0).sum().item() for size in (4, 5)]
     assert (results, report.hits) == ([16, 20], {"mul.Scalar": 1})
     assert report.fallbacks == {("mul.Scalar", "too large for the interpreter"): 1}

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from xpu_extension import StrictError, extend
-from xpu_extension._launchers.variant import leaves, split
-from xpu_extension.ops import registry as ops_registry
-from xpu_extension.ops.plan import Launch
+from xpu_extension.ops.core import registry as ops_registry
+from xpu_extension.ops.core.plan import Launch
+from xpu_extension.ops.core.variant import leaves, split
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.usefixtures("registry")

@@ -8,9 +8,9 @@ import torch
 
 from tests.verify.fresh_process import run_in_fresh_process
 from xpu_extension.__main__ import main
-from xpu_extension._backend import Backend, Unavailable
-from xpu_extension._commands import info
+from xpu_extension._cli import info
 from xpu_extension._launchers.choice import VARIABLE
+from xpu_extension._runtime.backend import Backend, Unavailable
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def nvidia(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(info, "choose_backend", mock.Mock(return_value=Backend("cuda", "CUDA", interpreted=False)))
-    monkeypatch.setattr("xpu_extension._private.triton_api.driven_target", lambda: "cuda")
+    monkeypatch.setattr("xpu_extension._compat.triton_api.driven_target", lambda: "cuda")
 
 
 def test_it_lists_versions_folders_and_ops(printed, tmp_path):

@@ -14,9 +14,10 @@ import torch
 
 from tests.launchers import built_launcher
 from tests.verify.fresh_process import ROOT, run_in_fresh_process
-from xpu_extension import StrictError, _problems
-from xpu_extension._backend import Backend
+from xpu_extension import StrictError
+from xpu_extension._base import errors as _problems
 from xpu_extension._launchers import choice, cpp_build
+from xpu_extension._runtime.backend import Backend
 
 BUILD = [sys.executable, "-m", "xpu_extension", "build"]
 PATIENCE_SECONDS = 200
@@ -177,7 +178,7 @@ def test_without_it_the_python_launcher_serves_after_one_warning(target, variabl
     monkeypatch.delenv(choice.VARIABLE, raising=False)
     for name, value in {"XPU_EXTENSION_CACHE_DIR": str(tmp_path), **variables}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("xpu_extension._private.triton_api.driven_target", lambda: target)
+    monkeypatch.setattr("xpu_extension._compat.triton_api.driven_target", lambda: target)
     monkeypatch.setattr("xpu_extension._launchers.cuda_driver.CudaDriver", mock.Mock())
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(_problems, "_warned", {})

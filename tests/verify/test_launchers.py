@@ -13,14 +13,14 @@ from tests.verify import workload
 from tests.verify.cases import CASES
 from tests.verify.compare import assert_identical, default_dtype, each
 from tests.verify.inputs import replicate
-from xpu_extension import _api
-from xpu_extension._planning import MAX_PLANS
-from xpu_extension._selection import Selection
+from xpu_extension._dispatch import api
+from xpu_extension._runtime.selection import Selection
+from xpu_extension._runtime.signature import MAX_PLANS
 from xpu_extension.ops import OPS
-from xpu_extension.ops.language import jit, tl
-from xpu_extension.ops.plan import Decline, contiguous_strides
-from xpu_extension.ops.pointwise import identity, map_elements
-from xpu_extension.ops.registry import register
+from xpu_extension.ops.core.language import jit, tl
+from xpu_extension.ops.core.plan import Decline, contiguous_strides
+from xpu_extension.ops.core.registry import register
+from xpu_extension.ops.engines.pointwise import identity, map_elements
 
 
 def plan_count(launcher):
@@ -118,7 +118,7 @@ def test_lists_and_keyed_scalars_need_nothing_of_the_launcher(name, block, devic
 
     x = torch.arange(7.0, device=device)
     calls = [lambda: torch.cat([x, x[1:4]]), lambda: torch.cat([x, x[1:4], x]), lambda: x**2, lambda: x**3]
-    with mock.patch.dict(OPS, clear=True), mock.patch.object(_api, "select", lambda *names: Selection(inverted=True)):
+    with mock.patch.dict(OPS, clear=True), mock.patch.object(api, "select", lambda *names: Selection(inverted=True)):
         register("cat")(cat)
         register("pow.Tensor_Scalar", keyed=("exponent",))(power)
         with using(new_launcher(name, device.type)), block(strict=True) as report:
@@ -152,7 +152,7 @@ def test_many_threads_on_cold_keys(name, enable, device):
         try:
             results = list(pool.map(work, range(8)))
         finally:
-            _api.disable()
+            api.disable()
     assert_identical(results, [[(x + x, x.sum()) for x in inputs]] * 8)
     assert report.hits == dict.fromkeys(["add.Tensor", "sum.dim_IntList"], 8 * len(inputs))
 
@@ -164,7 +164,7 @@ def test_a_failed_launch_raises_and_is_not_a_hit():
     x = torch.ones(3)
     with (
         using(new_launcher("cpp", "cpu", InterpreterDriver(fail))),
-        _api.use_open_triton(device="cpu") as report,
+        api.use_open_triton(device="cpu") as report,
         pytest.raises(RuntimeError, match="the device is on fire"),
     ):
         x + x

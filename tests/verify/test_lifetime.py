@@ -15,10 +15,10 @@ def test_forked_workers_and_an_exit_while_enabled(name, device):
 
         import xpu_extension
         from tests.launchers import new_launcher
-        from xpu_extension import _registration
+        from xpu_extension._dispatch import registration
 
         launcher = new_launcher(name, device)
-        _registration.choose_launcher = lambda backend, strict: launcher
+        registration.choose_launcher = lambda backend, strict: launcher
         report = xpu_extension.enable(device=device)
 
         def collate(batch):

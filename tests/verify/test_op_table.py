@@ -4,7 +4,7 @@ import pytest
 
 from tests.op_table import PAGE, current_page, table
 from xpu_extension.ops import OPS
-from xpu_extension.ops.registry import Op
+from xpu_extension.ops.core.registry import Op
 
 
 def test_the_table_is_up_to_date():

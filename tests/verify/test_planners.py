@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from tests.benchmark.cases import CASES as BENCHMARKS
 from tests.plans import H100, plans_of, variants_of
 from xpu_extension import norm_multiply_dropout
-from xpu_extension.ops.plan import TYPE_NAMES, Device, Unsupported
+from xpu_extension.ops.core.plan import TYPE_NAMES, Device, Unsupported
 
 SMALL = Device("other", 2, 64, 16384, dtypes=frozenset(TYPE_NAMES) - {torch.float64}, max_threads=256)
 

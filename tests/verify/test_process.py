@@ -63,7 +63,8 @@ def test_with_no_gpu_it_interprets_within_limits_and_warns_once():
         import torch
         import triton  # noqa: F401  (too late now for TRITON_INTERPRET)
 
-        from xpu_extension import _budget, use_open_triton
+        from xpu_extension import use_open_triton
+        from xpu_extension._runtime import budget
 
         def attempt(x, **options):
             with use_open_triton(strict=True, **options) as report:
@@ -77,15 +78,15 @@ def test_with_no_gpu_it_interprets_within_limits_and_warns_once():
             assert attempt(too_large, device="cpu") == (3, set())
             assert not caught, caught[0]
 
-            _budget.BLOCK_SECONDS = _budget.PROCESS_SECONDS = 1e9
+            budget.BLOCK_SECONDS = budget.PROCESS_SECONDS = 1e9
             assert attempt(largest) == (3, set())
             assert attempt(too_large) == (0, {"too large for the interpreter"})
 
-            _budget.BLOCK_SECONDS = 1e-9
+            budget.BLOCK_SECONDS = 1e-9
             for _ in range(2):
                 assert attempt(small) == (1, {"interpreter time budget spent"})
 
-            _budget.BLOCK_SECONDS, _budget.PROCESS_SECONDS = 1e9, 1e-9
+            budget.BLOCK_SECONDS, budget.PROCESS_SECONDS = 1e9, 1e-9
             assert attempt(small) == (0, {"interpreter time budget spent"})
             assert attempt(small, device="cpu") == (3, set())
         assert [warning.category for warning in caught] == [RuntimeWarning], [str(w.message) for w in caught]

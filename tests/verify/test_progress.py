@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 
+from xpu_extension._base.progress import status
+from xpu_extension._compat import triton_api
 from xpu_extension._launchers import cpp_build
-from xpu_extension._private import triton_api
-from xpu_extension._progress import status
 
 ERASE = "\r\x1b[K"
 

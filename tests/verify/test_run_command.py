@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from tests.verify.fresh_process import HANG_SECONDS, ROOT
-from xpu_extension import Report, _children, _program
+from xpu_extension import Report
 from xpu_extension.__main__ import main
-from xpu_extension._commands import run
+from xpu_extension._cli import children, run
+from xpu_extension._cli import script as _program
 
 RUN = ["-m", "xpu_extension", "run"]
 DESCRIBE = """
@@ -214,7 +215,7 @@ def test_children_have_the_options_and_report_their_own_work(script, run_here, d
 def as_child():
     """The environment that `run --include mul` gives to its children."""
     with mock.patch.dict(os.environ):
-        yield lambda served: _children.pass_on({"options": {"include": ["mul"]}, "quiet": False, "served": served})
+        yield lambda served: children.pass_on({"options": {"include": ["mul"]}, "quiet": False, "served": served})
 
 
 @pytest.mark.parametrize("own", ["", "print('customized')"])

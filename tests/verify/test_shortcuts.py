@@ -13,7 +13,7 @@ from tests.verify.cases.instance_norm import AFFINE_HITS, SMALL
 from tests.verify.compare import Case, check, each, error_of
 from tests.verify.inputs import Input, replicate
 from tests.verify.reference import moved
-from xpu_extension._shortcuts.instance_norm import InstanceNorm
+from xpu_extension._custom_ops.instance_norm import InstanceNorm
 
 FORWARD, BACKWARD = AFFINE_HITS
 X, PARAMETER = Input(SMALL, grad=True), Input(SMALL[1:2], grad=True)

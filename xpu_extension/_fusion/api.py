@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._selection import Names, nearest
+from .._runtime.selection import Names, nearest
 from .forecast import forecast
 from .forward import FusedForward
 from .installation import STORED_NAME, install, uninstall

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .graph import Graph, Node
-from .regions import Match, Region
-from .sizes import Size
+from .patterns.regions import Match, Region
+from .tracer.graph import Graph, Node
+from .tracer.sizes import Size
 
 Found = Sequence[tuple[Region, Match]]
 

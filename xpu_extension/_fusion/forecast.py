@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .._dtypes import FLOATS
-from .graph import Context
+from .._base.dtypes import FLOATS
 from .installation import slot_of
 from .program import Program
+from .tracer.graph import Context
 
 _RANKS = 3, 4, 5, 2
 _TELLING = {"rsqrt", "sqrt", "var", "std", "var_mean", "tanh", "sigmoid", "silu", "gelu", "group_norm", "instance_norm"}

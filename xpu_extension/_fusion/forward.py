@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _blocks
-from .._dtypes import FLOATS
-from .._private.torch_api import REPLICATE, checkpoint_of, hide_from_dynamo, is_plain_eager, saved_tensor_hooks
+from .._base.dtypes import FLOATS
+from .._compat.torch_api import REPLICATE, checkpoint_of, hide_from_dynamo, is_plain_eager, saved_tensor_hooks
+from .._runtime import blocks
 from .forecast import forecast
-from .graph import Context
 from .installation import STORED_NAME, install, slot_of, unbound_forward, uninstall
 from .patterns import OVERLOADS
 from .program import Program
+from .tracer.graph import Context
 
 _OF_A_METHOD = "__wrapped__", "__name__", "__code__", "__self__", "__func__"
 _MOST_PROGRAMS = 32
@@ -63,7 +63,7 @@ class FusedForward:
     @hide_from_dynamo
     def _choose(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program | None:
         """Fused and unfused forwards save different tensors, so a recomputation repeats the first pass's choice."""
-        block, hooks = _blocks.current(), saved_tensor_hooks()
+        block, hooks = blocks.current(), saved_tensor_hooks()
         if hooks is None:
             return None if block.backend is None else self._counted(block, module, self._find(module, args, kwargs))
         checkpoint, is_recomputation = checkpoint_of(hooks)
@@ -73,7 +73,7 @@ class FusedForward:
             found = self._find(module, args, kwargs, insist=True) if was_fused else "its checkpoint began unfused"
             return self._counted(block, module, found)
         # Other libraries' checkpoints cannot be followed, and their backward pass may yet be inside a block.
-        is_on = block.backend is not None or _blocks.is_default(block)
+        is_on = block.backend is not None or blocks.is_default(block)
         program = self._counted(block, module, self._find(module, args, kwargs)) if is_on else None
         choices.append(program is not None)
         return program
@@ -109,7 +109,7 @@ class FusedForward:
             return "a submodule's result or side effect was not foreseen"
         return program if insist or program.can_run(module) else "a submodule has hooks"
 
-    def _counted(self, block: _blocks.Block, module: nn.Module, found: Program | str) -> Program | None:
+    def _counted(self, block: blocks.Block, module: nn.Module, found: Program | str) -> Program | None:
         if not isinstance(found, str):
             return found
         if found and block.backend is not None:

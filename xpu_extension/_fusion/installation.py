@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .._private.torch_api import REPLICATE
+from .._compat.torch_api import REPLICATE
 
 STORED_NAME = "_xpu_extension_forward"
 """In case something else takes the name `forward`."""

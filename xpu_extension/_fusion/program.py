@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._private.torch_api import has_hooks, intercepted_calls
+from .._compat.torch_api import has_hooks, intercepted_calls
 from .codegen import can_start_again, lines_of
-from .graph import Context, Unrecognised
 from .patterns import MATCHERS
-from .regions import Match, Region, regions_of
-from .tracing import Trace
+from .patterns.regions import Match, Region, regions_of
+from .tracer.graph import Context, Unrecognised
+from .tracer.trace import Trace
 
 Generated = Callable[[nn.Module, Tensor], Any]
 

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import torch
 
-from .._backend import Backend
-from .._blocks import Block
-from .._problems import StrictError, describe, warn_once
-from .._report import Totals
+from .._base.errors import StrictError, describe, warn_once
+from .._runtime.backend import Backend
+from .._runtime.blocks import Block
+from .._runtime.report import Totals
 
 VARIABLE = "XPU_EXTENSION_LAUNCHER"
 
@@ -65,7 +65,7 @@ def _python_launcher(backend: Backend) -> Launcher:
 
 def cpp_obstacle() -> str | None:
     """Why the C++ launcher is of no use here, whether or not it can be built."""
-    from .._private.triton_api import driven_target
+    from .._compat.triton_api import driven_target
 
     # Other vendors' chips also call themselves "cuda" in PyTorch.
     if (target := driven_target()) != "cuda" or not torch.version.cuda:

@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from .._backend import Backend
-from .._blocks import Block, current
-from .._planning import MAX_PLANS, Signature
-from .._private.torch_api import THREAD_STATE_KEY, hide_from_dynamo, native_library, without_torch_function
-from .._problems import StrictError
-from .._refusal import OUT_OF_RANGE, OVERLAP, Refusal, refusal_for
-from .._report import Outcome, Totals
+from .._base.errors import StrictError
+from .._compat.torch_api import THREAD_STATE_KEY, hide_from_dynamo, native_library, without_torch_function
+from .._runtime.backend import Backend
+from .._runtime.blocks import Block, current
+from .._runtime.refusal import OUT_OF_RANGE, OVERLAP, Refusal, refusal_for
+from .._runtime.report import Outcome, Totals
+from .._runtime.signature import MAX_PLANS, Signature
 from ..ops import OPS
-from ..ops.plan import Number, Plan, Tensor
-from ..ops.registry import Op, op_for
+from ..ops.core.plan import Number, Plan, Tensor
+from ..ops.core.registry import Op, op_for
+from ..ops.core.variant import split
 from .cuda_driver import CudaDriver
 from .functions import call_function
-from .variant import split
 
 # `Source` in csrc/plan.h.
 _NUMBER, _POINTER = 0, 1

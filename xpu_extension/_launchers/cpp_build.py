@@ -16,7 +16,7 @@ from types import ModuleType
 
 import torch
 
-from .._progress import status
+from .._base.progress import status
 
 NAME = "xpu_extension_launcher"
 SOURCES = Path(__file__).parent.parent / "csrc"

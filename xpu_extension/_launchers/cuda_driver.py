@@ -6,8 +6,8 @@ import ctypes
 import functools
 from typing import Any, NamedTuple
 
-from .._private import triton_api
-from .variant import Variant
+from .._compat import triton_api
+from ..ops.core.variant import Variant
 
 
 class Function(NamedTuple):

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._blocks import Block, current
-from .._budget import Budget
-from .._extending.calls import checked_result, prepare_writes
-from .._planning import Signature
-from .._private.torch_api import schema_of, without_torch_function
-from .._refusal import refusal_for
-from ..ops.plan import Decline
+from .._compat.torch_api import schema_of, without_torch_function
+from .._runtime.blocks import Block, current
+from .._runtime.budget import Budget
+from .._runtime.extending.calls import checked_result, prepare_writes
+from .._runtime.refusal import refusal_for
+from .._runtime.signature import Signature
+from ..ops.core.plan import Decline
 
 
 def call_function(signature: Signature, values: Sequence[Any]) -> Any:
@@ -43,7 +43,7 @@ def _launching(block: Block, writes: bool) -> contextlib.AbstractContextManager[
     """A function that writes to an argument cannot be given up half way, so it has no budget."""
     if not (block.backend and block.backend.interpreted):
         return contextlib.nullcontext()
-    from .._private.triton_launches import interpreting_launches
+    from .._compat.triton_launches import interpreting_launches
 
     return interpreting_launches(functools.partial(_within, None if writes else block.budget))
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .._planning import Role, Signature, has_memory
-from .._private.torch_api import schema_of
-from ..ops.plan import VECTOR_BYTES
-from .exact import exact
+from .._compat.torch_api import schema_of
+from .._runtime.signature import Role, Signature, has_memory
+from ..ops.core.exact import exact
+from ..ops.core.plan import VECTOR_BYTES
 
 _NOT_TENSORS = frozenset([type(None), bool, int, float, complex])
 _ANY_OFFSET = 2**40

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._planning import Role, Signature
-from .._private.torch_api import key_set_of, without_torch_function
+from .._compat.torch_api import key_set_of, without_torch_function
+from .._runtime.signature import Role, Signature
 
 
 class _ThreadState(threading.local):

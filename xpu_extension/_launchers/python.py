@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._backend import Backend
-from .._blocks import Block, current
-from .._planning import MAX_PLANS, Signature
-from .._private.torch_api import hide_from_dynamo, without_torch_function
-from .._problems import StrictError
-from .._refusal import Refusal, refusal_for
-from .._report import Totals
-from .._selection import Selection
+from .._base.errors import StrictError
+from .._compat.torch_api import hide_from_dynamo, without_torch_function
+from .._runtime.backend import Backend
+from .._runtime.blocks import Block, current
+from .._runtime.refusal import Refusal, refusal_for
+from .._runtime.report import Totals
+from .._runtime.selection import Selection
+from .._runtime.signature import MAX_PLANS, Signature
 from ..ops import OPS
-from ..ops.registry import Op, op_for
+from ..ops.core.registry import Op, op_for
 from .functions import call_function
 from .keys import key_readers
 from .native import NativeKernel, standing_aside, state

@@ -23,12 +23,12 @@ from typing import Any
 
 import torch
 
-from .._planning import Input
-from .._private import triton_api
-from .._private.torch_api import allocator_for
-from .._refusal import OUT_OF_RANGE, OVERLAP
-from ..ops.plan import Number, Plan, Tensor
-from .variant import Argument, Variant, split
+from .._compat import triton_api
+from .._compat.torch_api import allocator_for
+from .._runtime.refusal import OUT_OF_RANGE, OVERLAP
+from .._runtime.signature import Input
+from ..ops.core.plan import Number, Plan, Tensor
+from ..ops.core.variant import Argument, Variant, split
 
 Replay = Callable[..., Any]
 """Takes the op's arguments in schema order. Returns its results, or a str: the reason that a guard failed."""
@@ -101,6 +101,6 @@ def _on_device(replay: Replay, index: int) -> Replay:
 def _load(variant: Variant, place: torch.device) -> triton_api.Kernel:
     if place.type != "cpu":
         return triton_api.load_kernel(variant, place.index)
-    from .._private.triton_interpreter import interpret
+    from .._compat.triton_interpreter import interpret
 
     return triton_api.Kernel(lambda x, y, z, _, *words: interpret(variant, (x, y, z), words), lambda _: None, ())

@@ -11,7 +11,7 @@ from tests.benchmark.checks import default_device, is_small, overrides
 from tests.benchmark.models.steps import eager
 from tests.benchmark.models.zoo import MODELS
 from tests.benchmark.tables import markdown
-from xpu_extension import _profiling
+from xpu_extension._tools import profiling
 
 HEADINGS = ["eager ms", "calls", "ours ms", "calls"]
 
@@ -27,7 +27,7 @@ class Profile(NamedTuple):
 def profile_step(workload, device, shapes=False) -> Profile:
     """Self time on the device, or without a GPU on the host, of the step after a first one."""
     workload.step()
-    profile = _profiling.profile_step(workload.step, torch.device(device).type, shapes)
+    profile = profiling.profile_step(workload.step, torch.device(device).type, shapes)
     ms, calls = Counter(), Counter()
     for call in profile.calls:
         op = call.stack[-1].removeprefix("aten::")

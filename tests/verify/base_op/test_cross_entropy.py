@@ -28,7 +28,7 @@ from tests.verify.fresh_process import run_in_fresh_process
 from tests.verify.inputs import DENSE, Input, replicate
 from tests.verify.reference import moved
 from tests.verify.test_shortcuts import Watching, on_another_thread
-from xpu_extension._shortcuts.cross_entropy import CrossEntropy
+from xpu_extension._custom_ops.cross_entropy import CrossEntropy
 
 ROWS, CLASSES = SMALL
 X, TARGET = Input(SMALL, grad=True), Input((ROWS,), int64, classes=CLASSES, **ignoring())

@@ -5,8 +5,8 @@ from torch import bfloat16, float16, float32, float64
 from tests.verify.cases.add import NAN
 from tests.verify.compare import Case, gradients
 from tests.verify.inputs import CHANNELS_LAST, DENSE, FLOATS, TRANSPOSED, Input, optional_leaf, short_name
-from xpu_extension._fused.activation import Form, activation
-from xpu_extension._fused.norms import channels_last_norm, row_norm
+from xpu_extension._custom_ops.activation import Form, activation
+from xpu_extension._custom_ops.norms import channels_last_norm, row_norm
 
 FROZEN, FP32, LAST = {"grad": False}, {"dtype": float32}, {"order": CHANNELS_LAST}
 FORMS = Form("linear", 1.702), Form("cubic", 1.5957691216057308, 0.07135481627260025), Form("normal")

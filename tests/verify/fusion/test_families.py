@@ -12,10 +12,10 @@ from tests.model_libraries import timm, transformers
 from tests.verify.fusion.compare import KERNELS, PRECISIONS, check_fuses, fused_ops
 from tests.verify.fusion.modules import WIDTH, randomised, rows
 from xpu_extension import fuse
-from xpu_extension._fused.activation import activation
-from xpu_extension._fusion.graph import Context
+from xpu_extension._custom_ops.activation import activation
 from xpu_extension._fusion.patterns import gelu
 from xpu_extension._fusion.program import Program
+from xpu_extension._fusion.tracer.graph import Context
 
 VOCABULARY = 32
 DECODER = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1, "head_dim": 32}

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..._fused.activation import Form
-from ..algebra import Expression, atom
-from ..graph import Node, Unrecognised
+from ..._custom_ops.activation import Form
+from ..tracer.graph import Node, Unrecognised
+from .algebra import Expression, atom
 
 _TANH_GELU = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
 _CLOSE = 1e-5

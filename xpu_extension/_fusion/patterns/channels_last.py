@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._dtypes import widened
-from ..._fused.norms import channels_last_norm
-from ..graph import Unrecognised
-from ..regions import Match, Region
+from ..._base.dtypes import widened
+from ..._custom_ops.norms import channels_last_norm
+from ..tracer.graph import Unrecognised
+from .regions import Match, Region
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..._fused.activation import activation
-from ..algebra import atom
-from ..graph import Unrecognised
-from ..regions import Match, Region
+from ..._custom_ops.activation import activation
+from ..tracer.graph import Unrecognised
 from .activations import activation_in
+from .algebra import atom
+from .regions import Match, Region
 
 
 def match(region: Region) -> Match | None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..._fused.activation import activation
-from ..graph import Unrecognised
-from ..regions import Match, Region
+from ..._custom_ops.activation import activation
+from ..tracer.graph import Unrecognised
 from .activations import activation_in
+from .regions import Match, Region
 
 
 def match(region: Region) -> Match | None:

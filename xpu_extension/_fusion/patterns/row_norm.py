@@ -7,11 +7,11 @@ import math
 
 from torch import Tensor
 
-from ..._dtypes import widened
-from ..._fused.norms import row_norm
-from ..algebra import Expression, atom, number, standardised
-from ..graph import Node, Unrecognised
-from ..regions import Match, Region
+from ..._base.dtypes import widened
+from ..._custom_ops.norms import row_norm
+from ..tracer.graph import Node, Unrecognised
+from .algebra import Expression, atom, number, standardised
+from .regions import Match, Region
 
 _NATIVE = {"layer_norm", "rms_norm"}
 

@@ -1,0 +1,1 @@
+"""Ops with one result for each element."""

@@ -1,0 +1,1 @@
+"""Kernel machinery that several families of ops share. Nothing here registers an op."""

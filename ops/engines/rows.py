@@ -1,0 +1,224 @@
+"""Kernels that hold whole rows in registers: how they divide a matrix among programs, and load and store it.
+
+A program takes tiles of ROWS rows at a fixed step. Triton's tiles are a power of two wide, so a row comes in *parts*
+of COLUMNS columns, numbered by the constant tuple PARTS, and a width such as 5120 leaves no lanes idle.
+
+Rows of an odd width start at unaligned addresses. They are *peeled* (PEEL > 1) into parts of aligned vectors and a
+last part, the *edge*, with the few other elements. A program then keeps to rows that are PEEL apart, which all peel
+alike, so that its weights and column sums stay in the same registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..core.addressing import cdiv, dims_of, locate, offsets, peel, power_of_two
+from ..core.dtypes import convert
+from ..core.language import jit, tl
+from ..core.plan import Device, Number, Plan, Tensor, contiguous_strides, integer
+from .pointwise import identity, map_elements
+
+SECTOR_BYTES = 32
+"""The least that a load takes from memory."""
+
+BYTES_IN_FLIGHT = 52 * 1024
+"""What a multiprocessor should have prefetched. Less leaves latency exposed, and more measured slower."""
+
+
+@jit
+def first_row(program: tl.tensor, ROWS: tl.constexpr, PEEL: tl.constexpr) -> tl.tensor:
+    return program // PEEL * (PEEL * ROWS) + program % PEEL
+
+
+@jit
+def column_parts(
+    program: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, PARTS: tl.tuple, PEEL: tl.constexpr
+) -> tl.tuple:
+    """(columns, mask) for each part."""
+    lane = tl.arange(0, COLUMNS)[None, :].to(program.dtype)
+    parts = ()  # type: tuple[Any, ...]
+    if PEEL > 1:
+        head, body, edge, on_edge = peel(program % PEEL * width, width, PEEL)
+        for i in tl.static_range(len(PARTS) - 1):
+            parts = parts + ((head + i * COLUMNS + lane, i * COLUMNS + lane < body),)
+        parts = parts + ((edge, on_edge),)
+    else:
+        for i in tl.static_range(len(PARTS) - 1):
+            parts = parts + ((i * COLUMNS + lane, tl.full(lane.shape, True, tl.int1)),)
+        last = (len(PARTS) - 1) * COLUMNS + lane
+        parts = parts + ((last, last < width),)
+    return parts
+
+
+@jit
+def _pointers(matrix: tl.tuple, row: tl.tensor, parts: tl.tuple, PART: tl.constexpr, PEEL: tl.constexpr) -> tl.tensor:
+    if PEEL > 1 and len(parts) - 1 > PART:
+        # The same offsets, in a form whose alignment the compiler can see.
+        COLUMNS: tl.constexpr = parts[0][0].shape[1]
+        offset = tl.cdiv(locate(row, matrix[1]), PEEL) * PEEL + PART * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    else:
+        offset = offsets(matrix, (row, parts[PART][0]))
+    return matrix[0] + offset
+
+
+@jit
+def load_edge(matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, parts: tl.tuple, PEEL: tl.constexpr) -> tl.tensor:
+    """The compiler does not prefetch loads this narrow, so kernels ask for the edge one step ahead themselves."""
+    if PEEL > 1:
+        return tl.load(_pointers(matrix, row, parts, len(parts) - 1, PEEL), (row < rows) & parts[len(parts) - 1][1], 0)
+    else:
+        return 0
+
+
+@jit
+def load_parts(
+    matrix: tl.tuple,
+    edge: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    parts: tl.tuple,
+    PEEL: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> tl.tuple:
+    """Zero where masked."""
+    values = ()  # type: tuple[Any, ...]
+    for i in tl.static_range(len(parts)):
+        if PEEL > 1 and i == len(parts) - 1:
+            values = values + (edge.to(COMPUTE),)
+        else:
+            values = values + (tl.load(_pointers(matrix, row, parts, i, PEEL), live & parts[i][1], 0).to(COMPUTE),)
+    return values
+
+
+@jit
+def store_part(
+    matrix: tl.tuple,
+    value: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    parts: tl.tuple,
+    PART: tl.constexpr,
+    PEEL: tl.constexpr,
+) -> None:
+    value = convert(value, matrix[0].dtype.element_ty)
+    tl.store(_pointers(matrix, row, parts, PART, PEEL), value, live & parts[PART][1])
+
+
+@jit
+def load_vector(vector: tl.tuple, index: tl.tensor, mask: tl.tensor, COMPUTE: tl.constexpr) -> tl.tensor:
+    """One value for each row or for each column. Zero where masked."""
+    return tl.load(vector[0] + locate(index, vector[1]), mask, 0).to(COMPUTE)
+
+
+@jit
+def row_sum(values: tl.tuple) -> tl.tensor:
+    """Over all but the first axis. Parts of one shape are added first, since summing across threads takes the time."""
+    alike = values[0]
+    total = 0
+    for i in tl.static_range(1, len(values)):
+        if values[i].shape[1] == alike.shape[1]:
+            alike += values[i]
+        else:
+            total += tl.sum(values[i], 1, keep_dims=True)
+    if len(alike.shape) == 3:
+        alike = tl.sum(alike, 2, keep_dims=True)
+    return total + tl.sum(alike, 1, keep_dims=True)
+
+
+class Gate(NamedTuple):
+    """An elementwise step fused onto a row norm: a Triton function, which the kernels call on each tile."""
+
+    arguments: tuple[Any, ...] | None
+    function: Any
+    tensors: Sequence[Tensor] = ()
+    """Those that it addresses."""
+    least_width: int = 1
+    """Of a tile."""
+
+
+NO_GATE = Gate(None, None)
+
+
+class RowTile(NamedTuple):
+    rows: int
+    columns: int
+    threads: int
+    parts: int = 1
+    resident: int = 0
+    """Programs on each multiprocessor, which then loop over the tiles. 0 gives each tile a program of its own."""
+    stages: int = 1
+    """Above 1, the next tiles are prefetched into on-chip memory."""
+
+    def programs(self, device: Device, rows: int, peeled: int) -> int:
+        tiles = cdiv(rows, self.rows * peeled) * peeled
+        limit = self.resident * device.multiprocessors
+        return min(tiles, max(peeled, limit - limit % peeled)) if limit else tiles
+
+    def prefetching(self, device: Device, resident: int, width: int, bytes_per_column: int) -> RowTile:
+        tiles = BYTES_IN_FLIGHT / (self.rows * width * bytes_per_column)
+        resident = min(resident, max(2, round(tiles / 2)))
+        wanted = round(tiles / resident)
+        room = (device.shared_bytes - 8192) // (self.rows * self.columns * self.parts * bytes_per_column)
+        return self._replace(resident=resident, stages=1 + max(0, min(max(2, wanted), 4, room)))
+
+    def constants(self, peeled: int) -> tuple[Any, ...]:
+        """ROWS, COLUMNS, PARTS, PEEL and STAGES."""
+        return self.rows, self.columns, tuple(range(self.parts + (peeled > 1))), peeled, self.stages
+
+
+def spanning(rows: int, width: int, threads: int, vector: int) -> RowTile:
+    """A tile over `width` in parts of a vector for each thread, or in one part if a few of those are the same."""
+    columns = min(power_of_two(width), threads * vector)
+    parts = cdiv(width, columns)
+    if parts in (2, 4):
+        columns, parts = columns * parts, 1
+    return RowTile(rows, columns, threads, parts)
+
+
+def is_columnar(tensor: Tensor, axis: int) -> bool:
+    """Whether the matrix is contiguous down its columns."""
+    if tensor.strides[-1] == 1 and tensor.shape[-1] > 1:
+        return False
+    rows = dims_of(tensor, 0, axis)
+    return bool(rows) and rows[0][1] == 1 and math.prod(tensor.shape[axis:]) > 1
+
+
+def row_count(rows: int, axis: int, *matrices: Tensor) -> Number:
+    """Whether the count holds whole vectors matters only down a contiguous column."""
+    return integer(rows, matrices[0].vector if any([is_columnar(matrix, axis) for matrix in matrices]) else 1)
+
+
+def peel_of(width: int, matrices: Sequence[Tensor]) -> int:
+    """PEEL. Narrow rows are not worth an edge."""
+    vector = matrices[0].vector
+    if width % vector == 0 or width < 32 * vector:
+        return 1
+    return vector if all([matrix.aligned and is_flat(matrix) for matrix in matrices]) else 1
+
+
+def is_flat(tensor: Tensor) -> bool:
+    return dims_of(tensor) == ((tensor.numel, 1),)
+
+
+def can_stage(tensor: Tensor, out: Tensor | None) -> bool:
+    return out is not None and out.dtype == tensor.dtype and is_flat(out)
+
+
+def needs_staging(tensor: Tensor, axis: int, tile_rows: int) -> bool:
+    """Whether a tile would use only a sliver of each sector that it loads."""
+    itemsize = tensor.dtype.itemsize
+    if tensor.strides[-1] * itemsize < SECTOR_BYTES or tensor.numel < 2**16:
+        return False
+    columns = dims_of(tensor, axis)
+    if not columns or columns[0][1] * itemsize < SECTOR_BYTES:
+        return False
+    return not is_columnar(tensor, axis) or min(tile_rows, dims_of(tensor, 0, axis)[0][0]) * itemsize < SECTOR_BYTES
+
+
+def staged(plan: Plan, tensor: Tensor, out: Tensor) -> Tensor:
+    """Transpose `tensor` into the op's contiguous output, to be overwritten there. This takes no scratch memory."""
+    copy = out.view(tensor.shape, contiguous_strides(tensor.shape))
+    map_elements(plan, identity, copy, [tensor], tensor.dtype)
+    return copy

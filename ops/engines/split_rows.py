@@ -1,0 +1,96 @@
+"""Statistics of a row too large for one program, found in one launch so that its second reading comes from cache.
+
+The row is cut into *pieces*, a program each. A program measures its piece, posts two numbers on a *board* in device
+memory, and waits for the other pieces' numbers. Each word on the board is its own flag, so no ordering is needed.
+
+No program depends on another being scheduled: after a bounded wait it measures a missing piece itself. It runs the same
+code to do so, which keeps the result's bits independent of timing.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core.dtypes import compute_type
+from ..core.language import jit, tl
+from ..core.plan import Device, Plan, TargetFlag, Tensor, integer
+from .pointwise import identity, map_elements
+
+BLANK = -1
+"""As a float, a NaN that arithmetic does not produce. The kernels spell it out: they cannot read a plain global."""
+
+
+@jit
+def nothing_known(board: tl.tuple, pieces: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
+    """The first `known` for `exchange`."""
+    words = tl.where(tl.arange(0, SLOTS) < pieces, -1, 0).to(board[0].dtype.element_ty)
+    return words, words
+
+
+@jit
+def _post(pointer: tl.tensor, value: tl.tensor) -> None:
+    """The first to post wins. A later one may have read a piece that its owner was overwriting."""
+    word, blank = value.to(pointer.dtype.element_ty, bitcast=True), tl.full((), -1, pointer.dtype.element_ty)
+    tl.atomic_cas(pointer, blank, tl.where(word == blank, blank - 1, word), sem="relaxed")
+
+
+@jit
+def exchange(
+    board: tl.tuple,
+    known: tl.tuple,
+    row: tl.tensor,
+    pieces: tl.tensor,
+    own: tl.tensor,
+    piece: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+) -> tl.tuple:
+    """Post a piece's numbers. Returns the next piece to measure, `pieces` or more if none, and the words now known."""
+    SLOTS: tl.constexpr = known[0].shape[0]
+    UNCACHED: tl.constexpr = ".cv" if board[2] else ""
+    slot = tl.arange(0, SLOTS)
+    start, patience = board[0] + 2 * row * pieces, board[1]
+    _post(start + piece, first)
+    _post(start + pieces + piece, second)
+    tl.debug_barrier()  # so that every thread sees those
+    firsts, seconds = known
+    polls, missing = tl.where(piece == own, patience, 1), piece
+    while polls > 0:
+        firsts = tl.load(start + slot, firsts == -1, firsts, cache_modifier=UNCACHED, volatile=True)
+        seconds = tl.load(start + pieces + slot, seconds == -1, seconds, cache_modifier=UNCACHED, volatile=True)
+        # Programs that give up together start on different pieces.
+        missing = tl.min(tl.where((firsts == -1) | (seconds == -1), slot ^ own, SLOTS)) ^ own
+        polls = tl.where(missing < pieces, polls - 1, 0)
+    return missing, (firsts, seconds)
+
+
+class PieceTile(NamedTuple):
+    threads: int
+    vectors: int
+    """That a thread loads from a tensor in one step."""
+    steps: int
+    """In a piece, unless that gives too many pieces."""
+
+    def slots(self, device: Device) -> int:
+        """One for each thread. With fewer, each warp would read the board for itself, and they could disagree."""
+        return max(device.warp_size, min(self.threads, device.max_threads))
+
+    def most_pieces(self, device: Device, rows: int) -> int:
+        """No more than can run at once, or than the grid has room for."""
+        return min(self.slots(device), 2 * device.multiprocessors, device.max_programs // rows or 1)
+
+
+def patience(device: Device) -> int:
+    """Readings of the board, of about a microsecond each. The interpreter runs one program at a time."""
+    return 1 if device.type == "cpu" else 128
+
+
+def allocate_board(plan: Plan, x: Tensor, rows: int, pieces: int) -> tuple[Any, ...] | None:
+    """None if each row is a single piece."""
+    if pieces == 1:
+        return None
+    board = plan.allocate(torch.int64 if compute_type(x.dtype) == torch.float64 else torch.int32, (2 * rows * pieces,))
+    map_elements(plan, identity, board, [integer(BLANK)], board.dtype)
+    return board, integer(patience(plan.device)), TargetFlag.MAY_DROP_VOLATILE

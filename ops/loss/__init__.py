@@ -1,0 +1,1 @@
+"""Losses, which build on softmax."""

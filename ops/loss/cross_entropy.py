@@ -1,0 +1,152 @@
+"""Forward pass of cross entropy on class indices.
+
+With the log-probabilities l, a row's target t, class weights w, smoothing s and C classes, the row's loss is
+
+    -(1 - s) * w[t] * l[t] - s / C * sum(w * l)
+
+or zero if t is ignored. The mean divides by the sum of w[t]. The log-probabilities are written only if asked for.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..core.addressing import as_vector, cdiv, index_type, locate, offsets
+from ..core.dtypes import compute_type, convert, divide
+from ..core.language import compiled_with, jit, tl
+from ..core.plan import Plan, Scalar, Tensor, integer, require
+from ..core.registry import register
+from ..engines.row_view import Matrices
+from ..engines.rows import load_vector
+from ..softmax.row_kernel import softmax_rows
+
+NONE, MEAN, SUM = range(3)
+"""ATen's numbers for the reductions."""
+
+_BLOCK, _MOST_PROGRAMS = 256, 1024
+
+
+@jit
+def targets_of(labels: tl.tuple, row: tl.tensor, live: tl.tensor, width: tl.tensor, COMPUTE: tl.constexpr) -> tl.tuple:
+    """Each row's class, whether it counts, and its weight. `labels` is (targets, ignored class, weights, smoothing)."""
+    target = tl.load(labels[0][0] + locate(row, labels[0][1]), live, 0)
+    counted, valid = live & (target != labels[1]), (target >= 0) & (target < width)
+    tl.device_assert(valid, "cross_entropy: a target is out of bounds", mask=counted)
+    counted &= valid
+    target = target.to(row.dtype)
+    if labels[2] is None:
+        return target, counted, counted.to(COMPUTE)
+    else:
+        return target, counted, load_vector(labels[2], target, counted, COMPUTE)
+
+
+@compiled_with(debug=True, sanitize_overflow=False)  # for the assertion
+@jit
+def row_losses(
+    x: tl.tuple,
+    labels: tl.tuple,
+    peaks: tl.tensor,
+    log_totals: tl.tensor,
+    sums: tl.tensor,
+    losses: tl.tensor,
+    shares: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    pieces: tl.tensor,
+    BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """Writes each row's loss, or else each program's share of the total loss and of the total weight."""
+    COMPUTE: tl.constexpr = peaks.dtype.element_ty
+    program, programs = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX)
+    total_loss, total_weight = tl.zeros((BLOCK,), COMPUTE), tl.zeros((BLOCK,), COMPUTE)
+    for first in range(program * BLOCK, rows, programs * BLOCK):
+        row = first + tl.arange(0, BLOCK).to(INDEX)
+        target, counted, weight = targets_of(labels, row, row < rows, width, COMPUTE)
+        picked = tl.load(x[0] + offsets(x, (row, target)), counted, 0).to(COMPUTE)
+        loss = (tl.load(log_totals + row, counted, 0) - (picked - tl.load(peaks + row, counted, 0))) * weight
+        if sums is not None:
+            spread = tl.zeros((BLOCK,), COMPUTE)
+            for piece in range(pieces):
+                spread += tl.load(sums + (piece * rows.to(INDEX) + row), counted, 0)
+            loss = (1 - labels[3]) * loss - divide(labels[3], width) * spread
+        if losses is not None:
+            tl.store(losses + row, convert(loss, losses.dtype.element_ty), row < rows)
+        total_loss += loss
+        total_weight += weight
+    if shares is not None:
+        tl.store(shares + program, tl.sum(total_loss))
+        tl.store(shares + programs + program, tl.sum(total_weight))
+
+
+@jit
+def total_loss(
+    shares: tl.tensor, loss: tl.tensor, total_weight: tl.tensor, count: tl.tensor, SLOTS: tl.constexpr
+) -> None:
+    slot = tl.arange(0, SLOTS)
+    total = tl.sum(tl.load(shares + slot, slot < count, 0))
+    if total_weight is not None:
+        divisor = tl.sum(tl.load(shares + count + slot, slot < count, 0))
+        tl.store(total_weight, divisor)
+        total = divide(total, divisor)
+    tl.store(loss, convert(total, loss.dtype.element_ty))
+
+
+def class_dim(x: Tensor) -> int:
+    return int(len(x.shape) > 1)
+
+
+def labels_of(
+    plan: Plan, x: Tensor, target: Tensor, weight: Tensor | None, ignored: int, smoothing: Scalar | None
+) -> tuple[Any, ...]:
+    """Check the arguments of either pass. Returns the `labels` of `targets_of`."""
+    plan.device.require_dtypes(x.dtype, (weight or x).dtype)
+    dim = class_dim(x)
+    require(bool(x.shape) and x.dtype.is_floating_point and isinstance(target, Tensor) and target.dtype == torch.int64)
+    require(target.shape == x.shape[:dim] + x.shape[dim + 1 :] and (not weight or weight.shape == (x.shape[dim],)))
+    return (
+        as_vector(target),
+        integer(ignored),
+        as_vector(weight),
+        smoothing and smoothing.passed_as(compute_type(x.dtype)),
+    )
+
+
+@register("cross_entropy", "cross_entropy", namespace="xpu_extension")
+def cross_entropy(
+    plan: Plan,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    smoothing: Scalar | None,
+    dtype: torch.dtype,
+    save: bool,
+) -> tuple[Tensor, ...]:
+    """The loss in `dtype`, the log-probabilities if it is to `save` them, and for a mean the total weight."""
+    labels = labels_of(plan, x, target, weight, ignored, smoothing)
+    compute, rows, dim = compute_type(x.dtype), target.numel, class_dim(x)
+    log_p = plan.allocate(x.dtype, x.shape if save else (0,))
+    loss = plan.allocate(dtype, target.shape if reduction == NONE else ())
+    total_weight = plan.allocate(compute, () if reduction == MEAN else (0,))
+    peaks, log_totals = plan.allocate(compute, (rows,)), plan.allocate(compute, (rows,))
+    wanted = peaks, log_totals, bool(smoothing), labels[2] if smoothing else None
+    sums = softmax_rows(plan, x, None, log_p if save else None, dim, log=True, loss=wanted)
+
+    programs = min(cdiv(rows, _BLOCK), _MOST_PROGRAMS)
+    shares = None if reduction == NONE else plan.allocate(compute, (2, programs))
+    plan.launch(
+        row_losses,
+        programs,
+        *(Matrices.along(dim, x).operands[0], labels, peaks, log_totals, sums, None if shares else loss, shares),
+        *(integer(rows), integer(x.shape[dim]), sums and integer(sums.shape[0])),
+        *(_BLOCK, index_type(x, target, weight or x)),
+        threads=_BLOCK,
+    )
+    if shares:
+        divisor = total_weight if reduction == MEAN else None
+        plan.launch(total_loss, 1, shares, loss, divisor, integer(programs), _MOST_PROGRAMS, threads=128)
+    return loss, log_p, total_weight

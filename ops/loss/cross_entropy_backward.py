@@ -1,0 +1,119 @@
+"""Backward pass of cross entropy, straight from the saved log-probabilities and with no one-hot tensor.
+
+In the terms of cross_entropy.py, a row's loss is -sum(q * l), where q[c] = (1 - s) * w[t] * (c == t) + s / C * w[c].
+With g the row's upstream gradient, divided by the total weight for a mean:
+
+    d_x = g * (exp(l) * sum(q) - q)
+"""
+
+from __future__ import annotations
+
+from ..core.addressing import cdiv, dims_of, index_type, locate, operand, power_of_two
+from ..core.dtypes import compute_type, convert, divide
+from ..core.language import jit, tl
+from ..core.plan import VECTOR_BYTES, Plan, Scalar, Tensor, require
+from ..core.registry import register
+from ..engines.pointwise import Tile
+from ..engines.reduction import reduce_dims
+from ..engines.row_view import Matrices, body_pointers, row_bounds
+from ..engines.rows import load_vector
+from ..scalar.libdevice import exp
+from .cross_entropy import MEAN, NONE, class_dim, labels_of, targets_of
+
+
+@jit
+def _gradient(
+    log_p: tl.tensor, column: tl.tensor, mask: tl.tensor, factors: tl.tuple, labels: tl.tuple, OUT: tl.constexpr
+) -> tl.tensor:
+    """`factors` is a row's target, then g times: sum(q), the target's own part of q, and s / C."""
+    target, mass, own, even = factors
+    q = tl.where(column == target, own, 0)
+    if labels[3] is not None:
+        q += even if labels[2] is None else even * load_vector(labels[2], column, mask, mass.dtype)
+    return convert(exp(log_p.to(mass.dtype)) * mass - q, OUT)
+
+
+@jit
+def cross_entropy_backward(
+    log_p: tl.tuple,
+    d_x: tl.tuple,
+    grad: tl.tuple,
+    labels: tl.tuple,
+    total_weight: tl.tensor,
+    weight_sum: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PEEL: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    OUT: tl.constexpr = d_x[0].dtype.element_ty
+    pieces = tl.cdiv(width, COLUMNS).to(tl.int32)
+    block, piece = (tl.program_id(0) // pieces).to(INDEX), (tl.program_id(0) % pieces).to(INDEX)
+    row, column = block * ROWS + tl.arange(0, ROWS)[:, None], piece * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    head, body, edge, on_edge = row_bounds(block, width, PEEL)
+    live, inside = row < rows, column < body
+    values = tl.load(body_pointers(log_p, row, column, PEEL), live & inside, 0)
+
+    g = tl.load(grad[0] + locate(row, grad[1]), live, 0).to(COMPUTE)
+    if total_weight is not None:
+        g = divide(g, tl.load(total_weight))
+    target, counted, weight = targets_of(labels, row, live, width, COMPUTE)
+    g = tl.where(counted, g, 0)
+    own = g * weight
+    factors = target, own, own, own
+    if labels[3] is not None:
+        own, even = own * (1 - labels[3]), g * divide(labels[3], width)
+        factors = target, own + (g * labels[3] if weight_sum is None else even * tl.load(weight_sum)), own, even
+
+    gradients = _gradient(values, head + column, inside, factors, labels, OUT)
+    tl.store(body_pointers(d_x, row, column, PEEL), gradients, live & inside)
+    if PEEL > 1:  # noqa: SIM102 (decided at compile time)
+        if piece == 0:
+            edges = tl.load(body_pointers(log_p, row, edge, 1), on_edge, 0)
+            tl.store(body_pointers(d_x, row, edge, 1), _gradient(edges, edge, on_edge, factors, labels, OUT), on_edge)
+
+
+def gradient_tile(width: int, itemsize: int, peeled: int, run: int) -> Tile:
+    """A few vectors for each thread share the work of finding their row's factors."""
+    area, columns = 128 * 2 * VECTOR_BYTES // itemsize, max(4, power_of_two(width))
+    if peeled > 1:
+        return Tile(1, min(area, columns), min(128, columns * itemsize // VECTOR_BYTES))
+    columns = min(columns, area // min(run, 128 // itemsize))
+    return Tile(area // columns, columns, 128)
+
+
+@register(
+    "cross_entropy_backward", "cross_entropy", backward=True, namespace="xpu_extension", may_be_empty=("total_weight",)
+)
+def backward(
+    plan: Plan,
+    grad: Tensor,
+    log_p: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    total_weight: Tensor,
+    reduction: int,
+    ignored: int,
+    smoothing: Scalar | None,
+) -> Tensor:
+    labels, compute = labels_of(plan, log_p, target, weight, ignored, smoothing), compute_type(log_p.dtype)
+    require(isinstance(grad, Tensor) and grad.shape == (target.shape if reduction == NONE else ()))
+    require(reduction != MEAN or (total_weight.dtype, total_weight.shape) == (compute, ()))
+    d_x = plan.allocate(log_p.dtype, log_p.shape)
+    matrices = Matrices.along(class_dim(log_p), log_p, d_x)
+    weight_sum = reduce_dims(plan, weight, None, False, compute) if weight and smoothing else None
+    tile = gradient_tile(matrices.width, log_p.dtype.itemsize, matrices.peeled, matrices.run)
+    blocks = cdiv(matrices.rows, tile.rows)
+    columns = plan.device.coarsened(tile.columns, tile.rows, lambda side: blocks * cdiv(matrices.width, side))
+    plan.launch(
+        cross_entropy_backward,
+        blocks * cdiv(matrices.width, columns),
+        *(*matrices.operands, operand(grad, dims_of(grad) or ((2, 0),)), labels),
+        *(total_weight if reduction == MEAN else None, weight_sum, *matrices.extent),
+        *(tile.rows, columns, matrices.peeled, compute, index_type(log_p, grad, target, weight or log_p)),
+        threads=tile.threads,
+    )
+    return d_x

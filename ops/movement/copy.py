@@ -1,0 +1,50 @@
+"""`copy_`, which is behind `clone`, `contiguous` and `to`: any strides and any cast, on the pointwise engine."""
+
+from __future__ import annotations
+
+import torch
+
+from ..core.dtypes import HALVES
+from ..core.overlap import write_in_place
+from ..core.plan import Decline, Plan, Scalar, Tensor, Unsupported, require
+from ..core.registry import register
+from ..core.strides import broadcast_shape
+from ..engines.pointwise import identity, map_elements
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def require_movable(plan: Plan, *dtypes: torch.dtype) -> None:
+    """Programs move tensors of any dtype, and PyTorch does inside its own ops, so strict mode lets those pass."""
+    try:
+        plan.device.require_dtypes(*dtypes)
+    except Unsupported as reason:
+        raise Decline(*reason.args) from None
+
+
+def as_moved(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """Within one dtype elements move as integers. That keeps a NaN's bits, and one kernel serves several dtypes."""
+    if source.dtype != target.dtype:
+        return target, source
+    bits = _BITS[source.dtype.itemsize]
+    return target.retyped(bits), source.retyped(bits)
+
+
+def copy_elements(plan: Plan, target: Tensor, source: Tensor) -> None:
+    target, source = as_moved(target, source)
+    map_elements(plan, identity, target, [source], torch.float32 if source.dtype in HALVES else source.dtype)
+
+
+@register("copy_", "copy", "clone", "contiguous", "to")
+def copy(plan: Plan, target: Tensor | Scalar, source: Tensor | Scalar, non_blocking: bool) -> Tensor:
+    # A transfer from a host tensor may be asynchronous or captured, so its value cannot be read now.
+    if isinstance(target, Scalar) or (isinstance(source, Scalar) and not source.wrapped):
+        raise Decline("tensors on different devices")
+    require_movable(plan, target.dtype, source.dtype)
+    require(broadcast_shape((target, source)) == target.shape)
+    write_in_place(plan, target, [source])
+    if isinstance(source, Scalar):
+        map_elements(plan, identity, target, [source], target.dtype)
+    else:
+        copy_elements(plan, target, source)
+    return target

@@ -1,0 +1,90 @@
+"""Several strided copies in one launch, for ops that assemble their result from boxes of their inputs.
+
+The same stretch of every box is copied at the same time, which suits boxes that interleave in memory, such as the two
+halves of each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.addressing import Dims, cdiv, index_type, merge, offsets
+from ..core.dtypes import convert
+from ..core.language import jit, tl
+from ..core.plan import VECTOR_BYTES, Decline, Operand, Plan, Tensor, integer
+from ..engines.pointwise import Tile, walk_together
+from .copy import as_moved, copy_elements
+
+MAX_BOXES = 8
+"""In one launch. Each adds to the kernel's code and arguments."""
+
+
+@jit
+def _copy_stretch(box: tl.tuple, index: tl.tensor, mask: tl.tensor) -> None:
+    values = tl.load(box[1][0] + offsets(box[1], (index + box[3],)), mask)
+    tl.store(box[0][0] + offsets(box[0], (index,)), convert(values, box[0][0].dtype.element_ty), mask)
+
+
+@jit
+def boxed_copy(boxes: tl.tuple, shared: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
+    """A box is (target, source, the number of elements, how many of the source's to skip, whether they end mid-vector).
+
+    A stretch is `shared` by a program for each box, or by just one.
+    """
+    start = (tl.program_id(0) // shared).to(INDEX) * BLOCK
+    index = start + tl.arange(0, BLOCK)
+    for i in tl.static_range(len(boxes)):
+        if (start < boxes[i][2]) & ((shared == 1) | (tl.program_id(0) % shared == i)):
+            # A mask that may end within a vector would cost every program its vector loads.
+            if boxes[i][4] and start + BLOCK <= boxes[i][2]:
+                _copy_stretch(boxes[i], index, None)
+            else:
+                _copy_stretch(boxes[i], index, index < boxes[i][2])
+
+
+def box_tile(itemsize: int) -> Tile:
+    """One vector for each thread. Longer stretches measured slower."""
+    return Tile(1, 128 * VECTOR_BYTES // itemsize, 128)
+
+
+def decline_slivers(targets: Sequence[Tensor]) -> None:
+    """Boxes that interleave every few elements write each sector in several goes, which shows on a large result."""
+    runs = [next((size for size, stride in dims if stride == 1), 1) for dims in map(_by_stride, targets)]
+    itemsize = targets[0].dtype.itemsize
+    longest = max(runs) * itemsize
+    if longest < 64 and longest % VECTOR_BYTES and sum([target.numel for target in targets]) * itemsize > 2**22:
+        raise Decline("native is faster")
+
+
+def _by_stride(tensor: Tensor) -> Dims:
+    return merge(sorted(zip(tensor.shape, tensor.strides, strict=True), key=lambda dim: dim[1]))
+
+
+def copy_boxes(plan: Plan, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Copy each (target, source), which have one shape. A box that is transposed gets a tiled launch of its own."""
+    boxes = []
+    for target, source in pairs:
+        axes, (into, out_of) = walk_together(as_moved(target, source))
+        if len(axes) > 1 or len(pairs) == 1:
+            copy_elements(plan, target, source)
+        else:
+            boxes.append((into, out_of, 0))
+    for first in range(0, len(boxes), MAX_BOXES):
+        launch_boxes(plan, boxes[first : first + MAX_BOXES])
+
+
+def launch_boxes(plan: Plan, boxes: Sequence[tuple[Operand, Operand, Any]]) -> None:
+    """Each is (target, source, how many of the source's elements to skip)."""
+    tensors = [side.tensor for box in boxes for side in box[:2]]
+    narrowest = max(tensors, key=lambda tensor: tensor.vector)
+    tile, counts = box_tile(narrowest.dtype.itemsize), [box[0].tensor.numel for box in boxes]
+    arguments = [
+        (target, source, integer(count, narrowest.vector), skip, count % narrowest.vector > 0)
+        for (target, source, skip), count in zip(boxes, counts, strict=True)
+    ]
+    # Among boxes of unlike sizes, most programs of the smaller ones would start only to find nothing to do.
+    shared = len(boxes) if 2 * min(counts) > max(counts) else 1
+    block = plan.device.coarsened(tile.columns, 1, lambda side: cdiv(max(counts), side) * shared)
+    programs, extent = cdiv(max(counts), block) * shared, (integer(shared), block, index_type(*tensors))
+    plan.launch(boxed_copy, programs, tuple(arguments), *extent, threads=tile.threads)

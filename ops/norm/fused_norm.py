@@ -1,0 +1,85 @@
+"""An RMS or layer norm that a model spells out: along any one dimension, in mixed dtypes, and perhaps by 1 + weight.
+
+Unlike PyTorch's own ops, and like the elementwise ones that it stands for, it keeps the layout of its input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..core.language import jit, tl
+from ..core.plan import Plan, Scalar, Tensor, require
+from ..core.registry import register
+from ..core.strides import copy_strides
+from ..engines.pointwise import map_elements
+from .arguments import check_fused, check_statistics, fused_gradients
+from .kernels.row_backward import row_norm_gradients
+from .kernels.row_forward import normalise_rows
+
+
+@jit
+def _plus_one(weight: tl.tensor) -> tl.tensor:
+    return weight + 1
+
+
+def _scale(plan: Plan, weight: Tensor | None, plus_one: bool, compute: torch.dtype) -> Tensor | None:
+    if not (weight and plus_one):
+        return weight
+    scale = plan.allocate(compute, weight.shape)
+    map_elements(plan, _plus_one, scale, [weight], compute)
+    return scale
+
+
+@register("fused_norm", "fused_norm", namespace="xpu_extension")
+def forward(
+    plan: Plan,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Scalar,
+    dtype: torch.dtype,
+    dim: int,
+    centre: bool,
+    plus_one: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    require(0 <= dim < len(x.shape))
+    compute, rows = check_fused(plan, x, x.shape[dim], weight, bias, dtype=dtype), x.numel // x.shape[dim]
+    y = plan.allocate(dtype, x.shape, copy_strides(x))
+    means, rstds = plan.allocate(compute, (rows if centre else 0,)), plan.allocate(compute, (rows,))
+    parameters = _scale(plan, weight, plus_one, compute), bias, eps.passed_as(compute)
+    normalise_rows(
+        plan, x.with_last(dim), len(x.shape) - 1, *parameters, means if centre else None, rstds, y.with_last(dim)
+    )
+    return y, means, rstds
+
+
+@register("fused_norm_backward", "fused_norm", backward=True, namespace="xpu_extension", may_be_empty=("mean",))
+def backward(
+    plan: Plan,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    means: Tensor,
+    rstds: Tensor,
+    wanted: Sequence[bool],
+    eps: Scalar,
+    dtype: torch.dtype,
+    dim: int,
+    centre: bool,
+    plus_one: bool,
+) -> tuple[Tensor, ...]:
+    """`dtype` is that of the parameters."""
+    require(0 <= dim < len(x.shape) and grad.shape == x.shape)
+    width = x.shape[dim]
+    compute = check_fused(plan, x, width, weight, dtype=grad.dtype)
+    check_statistics(x.numel // width, compute, *(rstds, means)[: 1 + centre])
+    gradients = fused_gradients(plan, x, width, dtype, wanted)
+    d_x, d_weight, d_bias = (gradient if gradient.numel else None for gradient in gradients)
+    if any(wanted):
+        inputs = grad.with_last(dim), x.with_last(dim), len(x.shape) - 1, _scale(plan, weight, plus_one, compute)
+        row_norm_gradients(
+            plan, *inputs, means if centre else None, rstds, d_x and d_x.with_last(dim), d_weight, d_bias
+        )
+    return tuple(gradients)

@@ -1,0 +1,128 @@
+"""How group norm and instance norm see a tensor: as groups of channels, each channel a plane of elements."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ...core.addressing import cdiv, dims_of, merge, offsets, operand, power_of_two, vector_within
+from ...core.language import jit, tl
+from ...core.plan import VECTOR_BYTES, Operand, Tensor, integer, remembered
+
+
+@jit
+def tile_indices(
+    first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.tuple
+) -> tl.tuple:
+    """The groups, the channels, and the columns of each part. A plane comes in parts as a row does in rows.py."""
+    group = first + tl.arange(0, GROUPS)[:, None, None]
+    channel = tl.arange(0, CHANNELS)[None, :, None].to(first.dtype)
+    return group, channel, [i * COLUMNS + tl.arange(0, COLUMNS)[None, None, :].to(first.dtype) for i in PARTS]
+
+
+@jit
+def part_masks(present: tl.tensor, columns: tl.tuple, size: tl.tensor, PARTS: tl.tuple) -> tl.tuple:
+    """Only the last part can pass the end of the plane."""
+    return [present & (columns[i] < size) if i == len(PARTS) - 1 else present for i in PARTS]
+
+
+@jit
+def plane_sum(values: tl.tuple) -> tl.tensor:
+    total = values[0]
+    for i in tl.static_range(1, len(values)):
+        total += values[i]
+    return tl.sum(total, 2, keep_dims=True)
+
+
+@jit
+def pivot_of(mean: tl.tensor, rstd: tl.tensor) -> tl.tensor:
+    """What to subtract from x before a long sum. A small mean would be rounded alike each time, and that adds up."""
+    return tl.where(tl.abs(mean) * rstd < 0.25, 0, mean)
+
+
+@jit
+def channel_weights(
+    weight: tl.tuple, group: tl.tensor, channel: tl.tensor, present: tl.tensor, COMPUTE: tl.constexpr
+) -> tl.tensor:
+    if weight is None:
+        return 1
+    else:
+        return tl.load(weight[0] + offsets(weight, (group, channel)), present, 0).to(COMPUTE)
+
+
+class Planes(NamedTuple):
+    """Statistics are taken over each group of each sample. Instance norm has one sample, and one channel a group."""
+
+    samples: int
+    groups: int
+    channels: int
+    """In each group."""
+    size: int
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """(samples, channels, ...) as (samples, groups, channels, ...)."""
+        sample, channel, *rest = tensor.strides
+        shape = self.samples, self.groups, self.channels, *tensor.shape[2:]
+        return tensor.view(shape, (sample, channel * self.channels, channel, *rest))
+
+    def operand(self, tensor: Tensor) -> Operand:
+        """With an axis each for the groups of all samples, the channels of a group, and the plane."""
+        tensor = self.split(tensor)
+        axes = dims_of(tensor, 0, 2), dims_of(tensor, 2, 3), dims_of(tensor, 3)
+        return operand(tensor, *axes, vector=vector_within(self.size, tensor.vector))
+
+    def parameter(self, tensor: Tensor | None) -> Operand | None:
+        """A value for each channel, by the groups of all samples and by the channels of a group."""
+        if tensor is None:
+            return None
+        (stride,) = tensor.strides
+        groups = merge([(self.groups, self.channels * stride), (self.samples, 0)])
+        return operand(tensor, groups, merge([(self.channels, stride)]) or ((1, 0),))
+
+    def extent(self, vector: int) -> tuple[Any, ...]:
+        return integer(self.channels, vector if self.size == 1 else 1), integer(
+            self.size, vector_within(self.size, vector)
+        )
+
+
+def planes_of(x: Tensor, groups: int) -> Planes:
+    return Planes(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+
+
+class GroupTile(NamedTuple):
+    groups: int
+    channels: int
+    columns: int
+    threads: int
+    parts: int = 1
+
+    def constants(self) -> tuple[Any, ...]:
+        """GROUPS, CHANNELS, COLUMNS and PARTS."""
+        return self.groups, self.channels, self.columns, tuple(range(self.parts))
+
+
+@remembered
+def group_tile(channels: int, size: int, itemsize: int, operands: int) -> GroupTile | None:
+    """None if a group of that many tensors does not fit in registers."""
+    channels, columns, vector = power_of_two(channels), power_of_two(size), VECTOR_BYTES // itemsize
+    elements = channels * columns
+    if elements * operands * itemsize > 65536:
+        return None
+    load = vector_within(size, vector) if size % vector_within(size, vector) == 0 else 1
+    if size > 16 and (load < vector or (size < columns * 7 // 8 and size > 16 * vector)):
+        return _parted_tile(channels, size, load, operands)
+    # Planes narrower than a warp's load, and odd ones, are read in pieces that take more registers.
+    share = 4 * vector // operands if columns >= 32 * vector and size % vector == 0 else vector
+    threads = min(512, max(32 if share > vector or size % vector else 128, elements // share))
+    return GroupTile(max(1, threads * share // elements), channels, columns, threads)
+
+
+def _parted_tile(channels: int, size: int, load: int, operands: int) -> GroupTile | None:
+    """Parts leave few lanes idle, and keep each plane to few threads, between which sums are slow."""
+    cuts = 8 if load == 1 and (size > 64 or (size > 32 and channels <= 8)) else 4
+    columns = power_of_two(size) // cuts
+    lanes = channels * columns // load
+    if lanes > (1024 if load > 1 else 2048 // operands):
+        return None
+    threads = min(512, max(128, min(lanes, max(256, channels * columns * cuts // 32))))
+    return GroupTile(max(1, 128 // lanes), channels, columns, threads, cdiv(size, columns))

@@ -1,0 +1,141 @@
+"""Forward pass of the norms on rows too wide for registers. Each piece of a row is read twice, once from cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...core.addressing import cdiv, locate, offsets
+from ...core.dtypes import convert
+from ...core.language import jit, tl
+from ...core.plan import Plan, integer
+from ...engines.moments import inverse_deviation, pooled, record, streamed
+from ...engines.rows import NO_GATE, Gate
+from ...engines.split_rows import PieceTile, allocate_board, exchange, nothing_known
+
+
+@jit
+def _parameter(
+    parameter: tl.tuple,
+    row: tl.tensor,
+    first: tl.tensor,
+    column: tl.tensor,
+    width: tl.tensor,
+    plane: tl.tensor,
+    LONG_PLANES: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> tl.tensor:
+    """A row norm's parameters have a value for each column. A group norm's have one for each `plane` columns."""
+    if plane is None:
+        return tl.load(parameter[0] + offsets(parameter, (column,)), column < width, 0).to(COMPUTE)
+    elif LONG_PLANES:
+        # The columns lie in at most two planes.
+        channel = first // plane
+        edge = (channel + 1) * plane
+        early = tl.load(parameter[0] + offsets(parameter, (row, channel)))
+        late = tl.load(parameter[0] + offsets(parameter, (row, channel + 1)), edge < width, 0)
+        return tl.where(column < edge, early.to(COMPUTE), late.to(COMPUTE))
+    else:
+        # Without a mask, the compiler loads once for each vector.
+        channel = locate(column, (0, plane, 1))
+        return tl.load(parameter[0] + offsets(parameter, (row, tl.where(column < width, channel, 0)))).to(COMPUTE)
+
+
+@jit
+def wide_norm(
+    x: tl.tuple,
+    y: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tuple,
+    statistics: tl.tuple,
+    eps: tl.tensor,
+    gate: tl.tuple,
+    GATE: tl.constexpr,
+    board: tl.tuple,
+    width: tl.tensor,
+    length: tl.tensor,
+    plane: tl.tensor,
+    LANES: tl.constexpr,
+    PARTS: tl.tuple,
+    COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LONG_PLANES: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One program for each piece of a row, of this `length`. Without a `board`, that is the whole row."""
+    COMPUTE: tl.constexpr = eps.dtype
+    CENTRE: tl.constexpr = statistics[0] is not None
+    pieces = tl.cdiv(width, length).to(tl.int32)
+    row, own = (tl.program_id(0) // pieces).to(INDEX), tl.program_id(0) % pieces
+    if board is None:
+        mean, variance = streamed(x, row, 0, width, LANES, PARTS, CENTRE, COMPUTE)
+    else:
+        piece, known = own, nothing_known(board, pieces, SLOTS)
+        while piece < pieces:
+            skipped = piece.to(INDEX) * length
+            count = tl.minimum(length, width - skipped)
+            centre, spread = streamed(x, row, skipped, count, LANES, PARTS, CENTRE, COMPUTE)
+            piece, known = exchange(board, known, row, pieces, own, piece, centre, spread * count)
+        slot = tl.arange(0, SLOTS).to(INDEX)
+        counts = tl.where(slot < pieces, tl.minimum(length, width - slot * length), 0).to(COMPUTE)
+        mean, variance = pooled(counts, known[0].to(COMPUTE, bitcast=True), known[1].to(COMPUTE, bitcast=True), width)
+    rstd = inverse_deviation(variance, eps)
+    record(statistics, row, own == 0, mean, variance, rstd)
+
+    start = own.to(INDEX) * length
+    steps = tl.cdiv(tl.minimum(length, width - start), COLUMNS)
+    for step in range(steps):
+        # Backwards, since the end of the row was read last.
+        first = start + (steps - 1 - step) * COLUMNS
+        column = first + tl.arange(0, COLUMNS)
+        live = column < width
+        values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy="evict_first")
+        values = (values.to(COMPUTE) - mean) * rstd
+        if weight is not None:
+            values *= _parameter(weight, row, first, column, width, plane, LONG_PLANES, COMPUTE)
+        if bias is not None:
+            values += _parameter(bias, row, first, column, width, plane, LONG_PLANES, COMPUTE)
+        if GATE is not None:
+            rows = row + tl.zeros((1, 1), INDEX)
+            values *= tl.reshape(
+                GATE(gate, rows, rows >= 0, first, column[None, :], live[None, :], COMPUTE), (COLUMNS,)
+            )
+        y_pointers = y[0] + offsets(y, (row, column))
+        tl.store(y_pointers, convert(values, y[0].dtype.element_ty), live, eviction_policy="evict_first")
+
+
+def piece_tile(width: int, itemsize: int) -> PieceTile:
+    """Small pieces keep what is in flight within the cache. Half precision needs larger ones to repay the exchange."""
+    if width * itemsize <= 2**16 or width * itemsize > 2**22:
+        return PieceTile(256, 4, 4)
+    return PieceTile(128, 4, 4) if itemsize == 2 else PieceTile(128, 8, 1)
+
+
+def normalise_wide_rows(
+    plan: Plan, arguments: tuple[Any, ...], gate: Gate, rows: int, width: int, index: torch.dtype, plane: int = 0
+) -> None:
+    """`arguments` are those of `wide_norm` up to `eps`. `plane` is a group norm's plane size."""
+    device, x = plan.device, arguments[0].tensor
+    tile = piece_tile(width, x.dtype.itemsize)
+    lanes = tile.threads * x.vector
+    columns = lanes * tile.vectors
+    piece = columns * max(tile.steps, cdiv(width, columns * tile.most_pieces(device, rows)))
+    pieces = cdiv(width, piece)
+    if gate is not NO_GATE or plane < columns:
+        columns = lanes * min(2, tile.vectors)  # a gate or a parameter for each element takes registers
+    plan.launch(
+        wide_norm,
+        rows * pieces,
+        *(*arguments, *gate[:2], allocate_board(plan, x, rows, pieces)),
+        *(integer(width, x.vector), integer(piece, x.vector), integer(plane, x.vector) if plane else None),
+        *(
+            lanes,
+            tuple(range(tile.vectors)),
+            columns,
+            tile.slots(device),
+            plane >= columns,
+            index,
+        ),
+        threads=tile.threads,
+    )

@@ -1,0 +1,67 @@
+"""Write each compiler stage of an op's kernels, which needs no GPU.
+
+Plans a typical call, compiles its kernels for the target, and prints their warps, registers, spills and shared memory.
+"""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from .._base.errors import describe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("op", metavar="OP", help="a name from registered_ops(); a common name covers its backward")
+    parser.add_argument("--target", required=True, help="sm_80, sm_90, sm_100 or gfx942")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="other files in it are kept")
+    parser.add_argument("--shape", type=_shape, help="of the main input, such as 4096x1024; the default suits the op")
+    parser.add_argument("--dtype", type=_dtype, default=torch.bfloat16, help="of the main input; default: bfloat16")
+    parser.add_argument(
+        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="one that registers your ops"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    from .._runtime.selection import _resolve
+    from .._tools.offline.dump import DumpError, dump
+    from ..ops import OPS
+    from ..ops.core.targets import TARGETS
+
+    if options.target not in TARGETS:
+        options.error(f"unknown target {options.target!r}. Choose from {', '.join(TARGETS)}.")
+    if options.modules:
+        sys.path.insert(0, os.getcwd())  # as `python -m` does and a console command does not
+    for module in options.modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            options.error(f"cannot import {module} ({describe(error)})")
+    try:
+        overloads = _resolve(options.op, "OP")
+    except ValueError as error:
+        options.error(str(error))
+    ops = [op for overload, op in OPS.items() if overload in overloads]
+    try:
+        print(dump(options.op, ops, options.target, options.shape, options.dtype, options.out))
+    except (DumpError, OSError) as error:
+        print(f"xpu_extension: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]*([x,][1-9][0-9]*)*", text):
+        raise argparse.ArgumentTypeError(f"expected positive sizes such as 4096x1024, not {text!r}")
+    return tuple(map(int, re.split("[x,]", text)))
+
+
+def _dtype(text: str) -> torch.dtype:
+    name = text.removeprefix("torch.").replace("bf16", "bfloat16").replace("fp", "float")
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise argparse.ArgumentTypeError(f"expected a dtype such as bfloat16, float32 or int64, not {text!r}")
+    return dtype

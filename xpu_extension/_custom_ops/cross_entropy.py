@@ -1,0 +1,162 @@
+"""Cross entropy on class indices.
+
+PyTorch always writes the log-probabilities, and its backward pass builds a dense one-hot gradient to read them with.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.dtypes import FLOATS, widened
+from .._compat.torch_api import hide_from_dynamo, needs_composed_backward, overload_of
+from .._dispatch.shortcuts import SHORTCUTS, Shortcut
+from .define import define
+
+_NONE, _MEAN, _SUM = range(3)
+_decomposed = overload_of("aten", "cross_entropy_loss").decompose
+
+
+def _class_dim(x: Tensor) -> int:
+    return int(x.dim() > 1)
+
+
+def _row_weights(target: Tensor, weight: Tensor | None, ignored: int, dtype: torch.dtype) -> Tensor:
+    counted = target != ignored
+    return counted.to(dtype) if weight is None else weight.to(dtype).take(target * counted).where(counted, 0)
+
+
+def _composed_forward(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    smoothing: float | None,
+    dtype: torch.dtype,
+    save: bool,
+) -> tuple[Tensor, ...]:
+    loss = _decomposed(
+        x.to(dtype), target, weight if weight is None else weight.to(dtype), reduction, ignored, smoothing or 0.0
+    )
+    weights = _row_weights(target, weight, ignored, widened(x.dtype))
+    log_p = x.log_softmax(_class_dim(x), x.dtype) if save else x.new_empty(0)
+    return loss.clone(), log_p, weights.sum() if reduction == _MEAN else weights.new_empty(0)
+
+
+def _log_p_gradient(
+    grad: Tensor,
+    log_p: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    total_weight: Tensor,
+    reduction: int,
+    ignored: int,
+    smoothing: float | None,
+) -> Tensor:
+    dim, dtype, counted = _class_dim(log_p), widened(log_p.dtype), target != ignored
+    grad = torch.where(counted, grad.to(dtype) / total_weight if reduction == _MEAN else grad.to(dtype), 0)
+    own = grad * _row_weights(target, weight, ignored, dtype) * ((smoothing or 0) - 1)
+    dense = torch.zeros_like(log_p).scatter(dim, (target * counted).unsqueeze(dim), own.to(log_p.dtype).unsqueeze(dim))
+    if not smoothing:
+        return dense
+    even = grad.unsqueeze(dim) * (smoothing / log_p.shape[dim])
+    if weight is not None:
+        even = even * weight.to(dtype).view(-1, *[1] * (log_p.dim() - 2))
+    return (dense - even).to(log_p.dtype)
+
+
+def _through_log_softmax(grad: Tensor, log_p: Tensor) -> Tensor:
+    return torch.ops.aten._log_softmax_backward_data(grad, log_p, _class_dim(log_p), log_p.dtype)
+
+
+def _composed_backward(grad: Tensor, log_p: Tensor, *rest: Any) -> Tensor:
+    return _through_log_softmax(_log_p_gradient(grad, log_p, *rest), log_p)
+
+
+def _fake_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, *rest: Any) -> tuple[Tensor, ...]:
+    dtype, save = rest[-2:]
+    return (
+        x.new_empty(target.shape if reduction == _NONE else (), dtype=dtype),
+        x.new_empty(x.shape if save else 0),
+        x.new_empty(() if reduction == _MEAN else 0, dtype=widened(x.dtype)),
+    )
+
+
+_forward = define(
+    "cross_entropy(Tensor x, Tensor target, Tensor? weight, int reduction, int ignored, float? smoothing, "
+    "ScalarType dtype, bool save) -> (Tensor, Tensor, Tensor)",
+    _composed_forward,
+    _fake_forward,
+)
+_backward = define(
+    "cross_entropy_backward(Tensor grad, Tensor log_p, Tensor target, Tensor? weight, Tensor total_weight, "
+    "int reduction, int ignored, float? smoothing) -> Tensor",
+    _composed_backward,
+    lambda grad, log_p, *rest: log_p.new_empty(log_p.shape),
+)
+
+
+class CrossEntropy(torch.autograd.Function):
+    """It saves the log-probabilities as a second result, which is how a double backward finds its way to the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, options: Any) -> tuple[Tensor, Tensor]:
+        loss, log_p, total_weight = _forward(x, target, weight, *options, True)
+        ctx.save_for_backward(log_p, target, weight, total_weight)
+        ctx.set_materialize_grads(False)
+        ctx.options = options[:3]
+        return loss, log_p
+
+    @staticmethod
+    @hide_from_dynamo
+    def backward(ctx: Any, grad: Tensor | None, d_log_p: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, d_x = ctx.saved_tensors, None
+        if grad is not None:
+            d_x = (_composed_backward if needs_composed_backward(grad) else _backward)(grad, *saved, *ctx.options)
+        if d_log_p is not None:
+            further = _through_log_softmax(d_log_p, saved[0])
+            d_x = further if d_x is None else d_x + further
+        return d_x, None, None, None
+
+
+def _loss_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Autocast takes the log-probabilities in the logits' dtype, and the loss in fp32."""
+    return widened(dtype) if torch.is_autocast_enabled(device.type) else dtype
+
+
+def _in_range(target: Tensor, classes: int, ignored: int) -> bool:
+    labels = target.numpy(force=True)  # ATen ops would show in the report
+    return bool(((labels == ignored) | ((labels >= 0) & (labels < classes))).all())
+
+
+def shortcut(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignored: int = -100,
+    smoothing: float = 0.0,
+) -> Tensor | None:
+    shape, dim, device = x.shape, _class_dim(x), x.device
+    if x.dtype not in FLOATS or not shape or 0 in shape or not 0 <= smoothing <= 1 or not _NONE <= reduction <= _SUM:
+        return None
+    if target.dtype != torch.int64 or target.shape != shape[:dim] + shape[dim + 1 :] or target.device != device:
+        return None
+    dtype = x.dtype if x.is_meta else _loss_dtype(x.dtype, device)
+    if weight is not None:
+        if weight.shape != (shape[dim],) or weight.device != device or weight.requires_grad:
+            return None
+        if weight.dtype != dtype and (weight.dtype not in FLOATS or _loss_dtype(weight.dtype, device) != dtype):
+            return None
+    # A GPU's kernel asserts this. On the CPU, PyTorch raises an error that names the target.
+    if x.is_cpu and not _in_range(target, shape[dim], ignored):
+        return None
+    options = reduction, ignored, smoothing or None, dtype
+    if torch.is_grad_enabled() and x.requires_grad:
+        # PyTorch saves such a copy too, so the caller may overwrite a strided target.
+        return CrossEntropy.apply(x, target.contiguous() if target.dim() > 1 else target, weight, options)[0]
+    return _forward(x, target, weight, *options, False)[0]
+
+
+SHORTCUTS.append(Shortcut("cross_entropy_loss", "cross_entropy", shortcut))

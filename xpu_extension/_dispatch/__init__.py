@@ -1,0 +1,1 @@
+"""Installing the overrides in PyTorch's dispatcher, and removing them."""

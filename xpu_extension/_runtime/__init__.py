@@ -1,0 +1,1 @@
+"""Who serves a call, how it is planned, and what is counted."""

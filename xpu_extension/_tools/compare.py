@@ -1,0 +1,126 @@
+"""Running one step both ways, and matching up the ops of the two sides."""
+
+import inspect
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+import torch
+
+from .._dispatch.api import use_open_triton
+from .._dispatch.shortcuts import SHORTCUTS
+from .._runtime.backend import Unavailable, choose_backend, device_type
+from .._runtime.report import Report
+from .._runtime.selection import Names
+from .comparison import Comparison, OpComparison
+from .profiling import Profile, clock, profile_step
+
+WARM_UPS = 2
+"""An optimizer's second step calls other ops than its first."""
+
+_CROSS_ENTROPY_PARTS = [
+    "aten::_log_softmax",
+    "aten::_log_softmax_backward_data",
+    "aten::nll_loss_forward",
+    "aten::nll_loss_backward",
+    "aten::nll_loss2d_forward",
+    "aten::nll_loss2d_backward",
+]
+
+
+def compare(
+    step: Callable[[], object],
+    *,
+    repeats: int = 5,
+    include: Names = None,
+    exclude: Names = None,
+    device: str | torch.device | None = None,
+) -> Comparison:
+    """Time `step()` on PyTorch's kernels and on ours, as a whole and op by op. Printing the result gives a table.
+
+    The step runs `2 * (repeats + 3)` times, with all its side effects: each way twice to warm up, `repeats` times
+    on the clock, and once under the profiler. `include`, `exclude` and `device` are those of `use_open_triton`.
+    """
+    lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if not callable(step) or any(test(step) for test in lazy):
+        raise TypeError("step must be a plain function that does the work when called, as in compare(lambda: model(x))")
+    if type(repeats) is not int or repeats < 1:
+        raise ValueError(f"repeats must be a positive integer, not {repeats!r}")
+    sides = use_open_triton(False), use_open_triton(include=include, exclude=exclude, device=device)
+    try:
+        where = choose_backend(device_type(device)).type
+    except Unavailable as cause:
+        raise RuntimeError(f"xpu_extension: {cause}, so there is nothing to compare") from None
+
+    # The sides take turns, so that drift affects both. The profiler comes last, since it slows later launches.
+    times: tuple[list[float], ...] = [], []
+    for _ in range(WARM_UPS + repeats):
+        for side, seconds in zip(sides, times, strict=True):
+            with side:
+                start = clock(where)
+                step()
+                seconds.append(clock(where) - start)
+    with sides[0]:
+        native = profile_step(step, where)
+    with sides[1] as report:
+        ours = profile_step(step, where)
+
+    native_ms, triton_ms = (statistics.median(seconds[WARM_UPS:]) * 1e3 for seconds in times)
+    runs = 2 * (WARM_UPS + repeats + 1)
+    return Comparison(where, runs, native_ms, triton_ms, native.total_ms, ours.total_ms, *_by_op(native, ours, report))
+
+
+def _by_op(native: Profile, ours: Profile, report: Report) -> tuple[dict[str, OpComparison], dict[str, float]]:
+    rows = _row_names(report)
+    calls: Counter[str] = Counter()
+    fallbacks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for overload, count in report.hits.items():
+        calls[rows[_profiled_as(overload)]] += count
+    for (overload, reason), count in report.fallbacks.items():
+        fallbacks[rows[_profiled_as(overload)]][reason] += count
+    (native_ms, _), (triton_ms, uncovered) = _attribute(native, rows), _attribute(ours, rows)
+    ops = {
+        row: OpComparison(calls[row], native_ms[row], triton_ms[row], dict(fallbacks[row]))
+        for row in sorted(set(rows.values()), key=lambda row: (-native_ms[row], row))
+    }
+    return ops, {name: ms for name, ms in sorted(uncovered.items(), key=lambda item: -item[1]) if ms > 0}
+
+
+def _profiled_as(overload: str) -> str:
+    from ..ops import OPS
+
+    return f"{OPS[overload].namespace}::{overload.partition('.')[0]}"
+
+
+def _row_names(report: Report) -> dict[str, str]:
+    """The row of each name that the profiler may give to an op in the report, on either side."""
+    from ..ops import OPS
+
+    common = {overload: (*op.names, overload)[0] for overload, op in OPS.items()}
+    called = {common[overload] for overload in (*report.hits, *(overload for overload, _ in report.fallbacks))}
+    with_forward = {common[overload] for overload, op in OPS.items() if not op.backward}
+    labels = {name: name if name in with_forward else f"{name} backward" for name in called}
+    # Where two ops share kernels the profiler cannot tell them apart, so one row has both.
+    if any(reason == "batch norm" for _, reason in report.fallbacks):
+        labels["instance_norm"] = "batch_norm + instance_norm" if report.hits["instance_norm"] else "batch_norm"
+    if {"cross_entropy", "log_softmax"} <= called:
+        labels["cross_entropy"] = labels["log_softmax"] = "cross_entropy + log_softmax"
+    rows = {_profiled_as(overload): labels[name] for overload, name in common.items() if name in called}
+    for shortcut in SHORTCUTS:
+        if common[shortcut.overload] in called:
+            rows[f"aten::{shortcut.composite}"] = labels[common[shortcut.overload]]
+    if "cross_entropy" in called:
+        rows.update(dict.fromkeys(_CROSS_ENTROPY_PARTS, labels["cross_entropy"]))
+    return rows
+
+
+def _attribute(profile: Profile, rows: dict[str, str]) -> tuple[dict[str, float], dict[str, float]]:
+    """Time by row, and by op for the rest. An op is charged for those that it calls, since one kernel replaces all."""
+    by_row: defaultdict[str, float] = defaultdict(float)
+    rest: defaultdict[str, float] = defaultdict(float)
+    for call in profile.calls:
+        if row := next((rows[name] for name in call.stack if name in rows), None):
+            by_row[row] += call.ms
+        else:
+            rest[call.stack[-1].removeprefix("aten::")] += call.ms
+    return by_row, rest
