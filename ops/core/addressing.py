@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .language import jit, tl
-from .plan import Number, Operand, Tensor, integer, remembered
+from .plan import Number, Operand, Tensor, cached, integer
 
 Dims = tuple[tuple[int, int], ...]
 """(size, stride) pairs, fastest first."""
@@ -83,7 +83,7 @@ def dims_of(tensor: Tensor, start: int = 0, stop: int | None = None) -> Dims:
     return _row_major(tensor.shape[start:stop], tensor.strides[start:stop])
 
 
-@remembered
+@cached
 def _row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> Dims:
     return merge(zip(shape[::-1], strides[::-1], strict=True))
 
@@ -96,7 +96,7 @@ def _walk(dims: Dims, vector: int) -> list[Any]:
     return steps[:-1] or [integer(0, vector)]
 
 
-@remembered
+@cached
 def _described(vector: int, *axes: Dims) -> Walks:
     walks = [_walk(dims, vector) for dims in axes]
     kinds = tuple([tuple([step.kind if type(step) is Number else step for step in walk]) for walk in walks])
@@ -123,7 +123,7 @@ def as_matrix(tensor: Tensor, axis: int) -> Operand:
     return Operand(tensor, *_matrix_walks(tensor.shape, tensor.strides, axis, tensor.vector))
 
 
-@remembered
+@cached
 def _matrix_walks(shape: tuple[int, ...], strides: tuple[int, ...], axis: int, vector: int) -> Walks:
     return _walks(vector, _row_major(shape[:axis], strides[:axis]), _row_major(shape[axis:], strides[axis:]))
 
@@ -132,7 +132,7 @@ def as_vector(tensor: Tensor | None) -> Operand | None:
     return Operand(tensor, *_vector_walks(tensor.shape, tensor.strides, tensor.vector)) if tensor else None
 
 
-@remembered
+@cached
 def _vector_walks(shape: tuple[int, ...], strides: tuple[int, ...], vector: int) -> Walks:
     # A single element takes the same kernel as many.
     return _walks(vector, _row_major(shape, strides) or ((1, 1),))

@@ -1,4 +1,4 @@
-"""Triton's language, or inert stand-ins without Triton or the source files, so that ops can always be listed."""
+"""Triton's language, or inert stubs without Triton or the source files, so that ops can always be listed."""
 
 import inspect
 from collections.abc import Callable

@@ -22,7 +22,7 @@ VECTOR_BYTES = 16
 MAX_COARSE_AREA = 16384
 """Elements in a tile that grew to shorten its grid. More would serve larger inputs, but may not fit on the chip."""
 
-remembered = functools.lru_cache(maxsize=512)
+cached = functools.lru_cache(maxsize=512)
 """For planners' helpers. A new shape waits for its plan, and most of that plan is the same as the last one's."""
 
 TYPE_NAMES = {
@@ -94,7 +94,7 @@ class Kind:
 kind_of = functools.cache(Kind)
 
 
-@remembered
+@cached
 def _derived(
     dtype: torch.dtype, aligned: bool, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[Kind, int, int, int]:
@@ -174,13 +174,13 @@ class Number:
     kind: Kind
 
 
-@remembered
+@cached
 def integer(value: int, divisor: int = 1) -> Number:
     """A run-time size or stride. The compiler is told if `divisor` divides it, which is what allows vector loads."""
     return Number(value, kind_of("i32" if -(2**31) <= value < 2**31 else "i64", 1 if value % divisor else divisor))
 
 
-@remembered
+@cached
 def real(value: float, dtype: torch.dtype) -> Number:
     """A run-time float32 or float64."""
     return Number(float(value), kind_of(TYPE_NAMES[dtype], 1))
@@ -275,7 +275,7 @@ class Plan:
         self.launches.append(Launch(kernel, (programs, 1, 1), arguments, warps, fuse_multiply_add))
 
 
-@remembered
+@cached
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):

@@ -27,7 +27,7 @@ class Op:
     """Scalar arguments that reach the planner as values. Each value gets a plan of its own."""
     may_be_empty: tuple[str, ...] = ()
     """Tensor arguments that do not send the call to PyTorch by being empty."""
-    stand_in: Callable[..., Any] | None = None
+    decomposition: Callable[..., Any] | None = None
     """A kernel composed of ATen ops, for devices on which PyTorch has none."""
     namespace: str = "aten"
     standalone: bool = False

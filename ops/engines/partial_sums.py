@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from ..core.addressing import cdiv, index_type, power_of_two
 from ..core.dtypes import HALVES, compute_type, convert
 from ..core.language import jit, tl
-from ..core.plan import Device, Plan, Tensor, integer, remembered
+from ..core.plan import Device, Plan, Tensor, cached, integer
 from .reduction import MAX_CHAIN, scratch_limit
 from .rows import RowTile
 
 
 @jit
-def store_shares(shares: tl.tensor, sums: tl.tuple, parts: tl.tuple) -> None:
+def store_partials(shares: tl.tensor, sums: tl.tuple, parts: tl.tuple) -> None:
     for i in tl.static_range(len(parts)):
         total = convert(tl.sum(sums[i], 0, keep_dims=True), shares.dtype.element_ty)
         tl.store(shares + parts[i][0], total, parts[i][1])
 
 
 @jit
-def add_shares(
+def add_partials(
     shares: tl.tuple,
     outputs: tl.tuple,
     count: tl.tensor,
@@ -38,17 +38,17 @@ def add_shares(
         live = (row < count) & (column < width)
         totals = [totals[i] + tl.load(shares[i] + (row * width + column), live, 0) for i in WHICH]
     for i in tl.static_range(len(outputs)):
-        store_shares(outputs[i], (totals[i],), ((column, column < width),))
+        store_partials(outputs[i], (totals[i],), ((column, column < width),))
 
 
-@remembered
-def shares_tile(device: Device, width: int) -> RowTile:
+@cached
+def partials_tile(device: Device, width: int) -> RowTile:
     """About one program for each multiprocessor, with most of its shares in one load."""
     columns = min(1024, max(8, power_of_two(cdiv(width, device.multiprocessors))))
     return RowTile(min(256, 4096 // columns), columns, 256)
 
 
-def sharing_programs(x: Tensor, programs: int, steps: int, outputs: Sequence[Tensor], multiple: int = 1) -> int:
+def partial_sum_programs(x: Tensor, programs: int, steps: int, outputs: Sequence[Tensor], multiple: int = 1) -> int:
     """How many share the `steps`: more than `programs` if accuracy needs that, fewer if the scratch memory does."""
     if outputs:
         chain = MAX_CHAIN * (256 if outputs[0].dtype in HALVES else 2)
@@ -57,7 +57,7 @@ def sharing_programs(x: Tensor, programs: int, steps: int, outputs: Sequence[Ten
     return max(multiple, programs - programs % multiple)
 
 
-def allocate_shares(plan: Plan, programs: int, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def allocate_partials(plan: Plan, programs: int, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Where the programs put their shares of each output. A single program writes the outputs themselves."""
     if programs == 1 or not outputs:
         return outputs
@@ -67,11 +67,11 @@ def allocate_shares(plan: Plan, programs: int, outputs: Sequence[Tensor]) -> Seq
     return [scratch.view((programs, width), (width, 1), i * size) for i in range(len(outputs))]
 
 
-def sum_shares(plan: Plan, shares: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def sum_partials(plan: Plan, shares: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     if shares is not outputs:
         count, width = shares[0].shape
-        tile = shares_tile(plan.device, width)
+        tile = partials_tile(plan.device, width)
         extent = integer(count), integer(width, shares[0].vector), tile.rows, tile.columns
         constants = tuple(range(len(outputs))), index_type(shares[0])
         programs = cdiv(width, tile.columns)
-        plan.launch(add_shares, programs, tuple(shares), tuple(outputs), *extent, *constants, threads=tile.threads)
+        plan.launch(add_partials, programs, tuple(shares), tuple(outputs), *extent, *constants, threads=tile.threads)

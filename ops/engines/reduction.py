@@ -16,7 +16,7 @@ import torch
 from ..core.addressing import Dims, cdiv, index_type, locate, merge, operand, peel, power_of_two
 from ..core.dtypes import HALVES, compute_type, convert, divide
 from ..core.language import jit, tl
-from ..core.plan import VECTOR_BYTES, Device, Plan, Tensor, integer, real, remembered, require
+from ..core.plan import VECTOR_BYTES, Device, Plan, Tensor, cached, integer, real, require
 
 MAX_CHAIN = 32
 """Additions in sequence, beyond which rounding shows in an fp32 or fp64 result."""
@@ -249,7 +249,7 @@ def scratch_limit(x: Tensor) -> int:
     return max(15 * 10**6, x.numel * x.dtype.itemsize // 22)
 
 
-@remembered
+@cached
 def _count(dims: Dims) -> int:
     return math.prod([size for size, _ in dims])
 

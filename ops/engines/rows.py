@@ -33,7 +33,7 @@ def first_row(program: tl.tensor, ROWS: tl.constexpr, PEEL: tl.constexpr) -> tl.
 
 
 @jit
-def column_parts(
+def column_subtiles(
     program: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, PARTS: tl.tuple, PEEL: tl.constexpr
 ) -> tl.tuple:
     """(columns, mask) for each part."""
@@ -64,7 +64,7 @@ def _pointers(matrix: tl.tuple, row: tl.tensor, parts: tl.tuple, PART: tl.conste
 
 
 @jit
-def load_edge(matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, parts: tl.tuple, PEEL: tl.constexpr) -> tl.tensor:
+def load_remainder(matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, parts: tl.tuple, PEEL: tl.constexpr) -> tl.tensor:
     """The compiler does not prefetch loads this narrow, so kernels ask for the edge one step ahead themselves."""
     if PEEL > 1:
         return tl.load(_pointers(matrix, row, parts, len(parts) - 1, PEEL), (row < rows) & parts[len(parts) - 1][1], 0)
@@ -73,7 +73,7 @@ def load_edge(matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, parts: tl.tuple
 
 
 @jit
-def load_parts(
+def load_subtiles(
     matrix: tl.tuple,
     edge: tl.tensor,
     row: tl.tensor,
@@ -93,7 +93,7 @@ def load_parts(
 
 
 @jit
-def store_part(
+def store_subtile(
     matrix: tl.tuple,
     value: tl.tensor,
     row: tl.tensor,
@@ -127,7 +127,7 @@ def row_sum(values: tl.tuple) -> tl.tensor:
     return total + tl.sum(alike, 1, keep_dims=True)
 
 
-class Gate(NamedTuple):
+class Epilogue(NamedTuple):
     """An elementwise step fused onto a row norm: a Triton function, which the kernels call on each tile."""
 
     arguments: tuple[Any, ...] | None
@@ -138,14 +138,14 @@ class Gate(NamedTuple):
     """Of a tile."""
 
 
-NO_GATE = Gate(None, None)
+NO_EPILOGUE = Epilogue(None, None)
 
 
 class RowTile(NamedTuple):
     rows: int
     columns: int
     threads: int
-    parts: int = 1
+    subtiles: int = 1
     resident: int = 0
     """Programs on each multiprocessor, which then loop over the tiles. 0 gives each tile a program of its own."""
     stages: int = 1
@@ -160,12 +160,12 @@ class RowTile(NamedTuple):
         tiles = BYTES_IN_FLIGHT / (self.rows * width * bytes_per_column)
         resident = min(resident, max(2, round(tiles / 2)))
         wanted = round(tiles / resident)
-        room = (device.shared_bytes - 8192) // (self.rows * self.columns * self.parts * bytes_per_column)
+        room = (device.shared_bytes - 8192) // (self.rows * self.columns * self.subtiles * bytes_per_column)
         return self._replace(resident=resident, stages=1 + max(0, min(max(2, wanted), 4, room)))
 
     def constants(self, peeled: int) -> tuple[Any, ...]:
         """ROWS, COLUMNS, PARTS, PEEL and STAGES."""
-        return self.rows, self.columns, tuple(range(self.parts + (peeled > 1))), peeled, self.stages
+        return self.rows, self.columns, tuple(range(self.subtiles + (peeled > 1))), peeled, self.stages
 
 
 def spanning(rows: int, width: int, threads: int, vector: int) -> RowTile:

@@ -18,7 +18,7 @@ from ..core.language import jit, tl
 from ..core.plan import Device, Plan, TargetFlag, Tensor, integer
 from .pointwise import identity, map_elements
 
-BLANK = -1
+NOT_READY = -1
 """As a float, a NaN that arithmetic does not produce. The kernels spell it out: they cannot read a plain global."""
 
 
@@ -51,12 +51,12 @@ def exchange(
     SLOTS: tl.constexpr = known[0].shape[0]
     UNCACHED: tl.constexpr = ".cv" if board[2] else ""
     slot = tl.arange(0, SLOTS)
-    start, patience = board[0] + 2 * row * pieces, board[1]
+    start, spin_limit = board[0] + 2 * row * pieces, board[1]
     _post(start + piece, first)
     _post(start + pieces + piece, second)
     tl.debug_barrier()  # so that every thread sees those
     firsts, seconds = known
-    polls, missing = tl.where(piece == own, patience, 1), piece
+    polls, missing = tl.where(piece == own, spin_limit, 1), piece
     while polls > 0:
         firsts = tl.load(start + slot, firsts == -1, firsts, cache_modifier=UNCACHED, volatile=True)
         seconds = tl.load(start + pieces + slot, seconds == -1, seconds, cache_modifier=UNCACHED, volatile=True)
@@ -66,7 +66,7 @@ def exchange(
     return missing, (firsts, seconds)
 
 
-class PieceTile(NamedTuple):
+class SplitTile(NamedTuple):
     threads: int
     vectors: int
     """That a thread loads from a tensor in one step."""
@@ -77,20 +77,20 @@ class PieceTile(NamedTuple):
         """One for each thread. With fewer, each warp would read the board for itself, and they could disagree."""
         return max(device.warp_size, min(self.threads, device.max_threads))
 
-    def most_pieces(self, device: Device, rows: int) -> int:
+    def most_splits(self, device: Device, rows: int) -> int:
         """No more than can run at once, or than the grid has room for."""
         return min(self.slots(device), 2 * device.multiprocessors, device.max_programs // rows or 1)
 
 
-def patience(device: Device) -> int:
+def spin_limit(device: Device) -> int:
     """Readings of the board, of about a microsecond each. The interpreter runs one program at a time."""
     return 1 if device.type == "cpu" else 128
 
 
-def allocate_board(plan: Plan, x: Tensor, rows: int, pieces: int) -> tuple[Any, ...] | None:
+def allocate_workspace(plan: Plan, x: Tensor, rows: int, pieces: int) -> tuple[Any, ...] | None:
     """None if each row is a single piece."""
     if pieces == 1:
         return None
     board = plan.allocate(torch.int64 if compute_type(x.dtype) == torch.float64 else torch.int32, (2 * rows * pieces,))
-    map_elements(plan, identity, board, [integer(BLANK)], board.dtype)
-    return board, integer(patience(plan.device)), TargetFlag.MAY_DROP_VOLATILE
+    map_elements(plan, identity, board, [integer(NOT_READY)], board.dtype)
+    return board, integer(spin_limit(plan.device)), TargetFlag.MAY_DROP_VOLATILE

@@ -8,7 +8,7 @@ from ..core.plan import Decline, Plan, Tensor, require
 from ..core.registry import register
 from ..core.strides import joined_strides
 from .copy import require_movable
-from .multi_copy import MAX_BOXES, copy_boxes, decline_slivers
+from .multi_copy import MAX_SLICES, copy_slices, decline_slivers
 
 LARGE_PIECE_BYTES = 2**24
 """From here on, a launch costs little beside the copy. Below it PyTorch wins by taking dozens of pieces in each."""
@@ -32,12 +32,12 @@ def cat(plan: Plan, tensors: Sequence[Tensor], dim: int) -> Tensor:
     dtype = functools.reduce(promote, [tensor.dtype for tensor in tensors])
     shape = (*before, sum([piece.shape[dim] for piece in pieces]), *after)
     out = plan.allocate(dtype, shape, joined_strides(tensors, shape))
-    if len(pieces) > MAX_BOXES and out.numel * dtype.itemsize < len(pieces) * LARGE_PIECE_BYTES:
+    if len(pieces) > MAX_SLICES and out.numel * dtype.itemsize < len(pieces) * LARGE_PIECE_BYTES:
         raise Decline("native is faster")
     pairs, start = [], 0
     for piece in pieces:
         pairs.append((out.narrow(dim, start, piece.shape[dim]), piece))
         start += piece.shape[dim]
     decline_slivers([target for target, _ in pairs])
-    copy_boxes(plan, pairs)
+    copy_slices(plan, pairs)
     return out

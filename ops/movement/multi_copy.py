@@ -16,7 +16,7 @@ from ..core.plan import VECTOR_BYTES, Decline, Operand, Plan, Tensor, integer
 from ..engines.pointwise import Tile, walk_together
 from .copy import as_moved, copy_elements
 
-MAX_BOXES = 8
+MAX_SLICES = 8
 """In one launch. Each adds to the kernel's code and arguments."""
 
 
@@ -27,7 +27,7 @@ def _copy_stretch(box: tl.tuple, index: tl.tensor, mask: tl.tensor) -> None:
 
 
 @jit
-def boxed_copy(boxes: tl.tuple, shared: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
+def multi_copy(boxes: tl.tuple, shared: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
     """A box is (target, source, the number of elements, how many of the source's to skip, whether they end mid-vector).
 
     A stretch is `shared` by a program for each box, or by just one.
@@ -43,7 +43,7 @@ def boxed_copy(boxes: tl.tuple, shared: tl.tensor, BLOCK: tl.constexpr, INDEX: t
                 _copy_stretch(boxes[i], index, index < boxes[i][2])
 
 
-def box_tile(itemsize: int) -> Tile:
+def slice_tile(itemsize: int) -> Tile:
     """One vector for each thread. Longer stretches measured slower."""
     return Tile(1, 128 * VECTOR_BYTES // itemsize, 128)
 
@@ -61,7 +61,7 @@ def _by_stride(tensor: Tensor) -> Dims:
     return merge(sorted(zip(tensor.shape, tensor.strides, strict=True), key=lambda dim: dim[1]))
 
 
-def copy_boxes(plan: Plan, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+def copy_slices(plan: Plan, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copy each (target, source), which have one shape. A box that is transposed gets a tiled launch of its own."""
     boxes = []
     for target, source in pairs:
@@ -70,15 +70,15 @@ def copy_boxes(plan: Plan, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
             copy_elements(plan, target, source)
         else:
             boxes.append((into, out_of, 0))
-    for first in range(0, len(boxes), MAX_BOXES):
-        launch_boxes(plan, boxes[first : first + MAX_BOXES])
+    for first in range(0, len(boxes), MAX_SLICES):
+        launch_slices(plan, boxes[first : first + MAX_SLICES])
 
 
-def launch_boxes(plan: Plan, boxes: Sequence[tuple[Operand, Operand, Any]]) -> None:
+def launch_slices(plan: Plan, boxes: Sequence[tuple[Operand, Operand, Any]]) -> None:
     """Each is (target, source, how many of the source's elements to skip)."""
     tensors = [side.tensor for box in boxes for side in box[:2]]
     narrowest = max(tensors, key=lambda tensor: tensor.vector)
-    tile, counts = box_tile(narrowest.dtype.itemsize), [box[0].tensor.numel for box in boxes]
+    tile, counts = slice_tile(narrowest.dtype.itemsize), [box[0].tensor.numel for box in boxes]
     arguments = [
         (target, source, integer(count, narrowest.vector), skip, count % narrowest.vector > 0)
         for (target, source, skip), count in zip(boxes, counts, strict=True)
@@ -87,4 +87,4 @@ def launch_boxes(plan: Plan, boxes: Sequence[tuple[Operand, Operand, Any]]) -> N
     shared = len(boxes) if 2 * min(counts) > max(counts) else 1
     block = plan.device.coarsened(tile.columns, 1, lambda side: cdiv(max(counts), side) * shared)
     programs, extent = cdiv(max(counts), block) * shared, (integer(shared), block, index_type(*tensors))
-    plan.launch(boxed_copy, programs, tuple(arguments), *extent, threads=tile.threads)
+    plan.launch(multi_copy, programs, tuple(arguments), *extent, threads=tile.threads)

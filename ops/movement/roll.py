@@ -7,7 +7,7 @@ from ..core.plan import Plan, Tensor, contiguous_strides, integer, require
 from ..core.registry import register
 from ..core.strides import joined_strides
 from .copy import as_moved, require_movable
-from .multi_copy import copy_boxes, decline_slivers, launch_boxes
+from .multi_copy import copy_slices, decline_slivers, launch_slices
 
 
 @register("roll", "roll")
@@ -32,7 +32,7 @@ def roll(plan: Plan, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> T
             ]
     if len(dims) == 1:  # PyTorch takes a pass for each
         decline_slivers([target for target, _ in pairs])
-    copy_boxes(plan, pairs)
+    copy_slices(plan, pairs)
     return out
 
 
@@ -41,7 +41,7 @@ def _roll_flattened(plan: Plan, x: Tensor, shift: int) -> Tensor:
     target, source = as_moved(out.view((x.numel,), (1,)), x)
     whole, rest = operand(source, dims_of(source)), x.numel - shift
     stretches = (target.narrow(0, shift, rest), 0), (target.narrow(0, 0, shift), integer(rest, x.vector))
-    launch_boxes(plan, [(operand(part, ((part.numel, 1),)), whole, skip) for part, skip in stretches if part.numel])
+    launch_slices(plan, [(operand(part, ((part.numel, 1),)), whole, skip) for part, skip in stretches if part.numel])
     return out
 
 

@@ -6,9 +6,9 @@ from ..core.dtypes import compute_type
 from ..core.plan import Plan, Scalar, Tensor, require
 from ..core.registry import register
 from .arguments import allocate_gradients, check_saved, parameter_dtype
-from .kernels.group_backward import plane_norm_gradients
-from .kernels.group_forward import normalise_planes
-from .kernels.groups import planes_of
+from .kernels.group_backward import group_gradients
+from .kernels.group_forward import normalise_groups
+from .kernels.groups import group_shape
 
 
 @register("affine_instance_norm", "instance_norm", namespace="xpu_extension")
@@ -16,10 +16,10 @@ def forward(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, eps: Scalar) ->
     """The last result is the weight of each plane."""
     require(len(x.shape) > 2)
     dtype = parameter_dtype(plan, x, x.shape[1:2], (weight, bias), may_be_fp32=True)
-    planes, each_plane = planes_of(x, x.shape[1]), (x.shape[0] * x.shape[1],)
+    planes, each_plane = group_shape(x, x.shape[1]), (x.shape[0] * x.shape[1],)
     y, weights = plan.allocate(x.dtype, x.shape), plan.allocate(dtype, each_plane)
     means, rstds = (plan.allocate(compute_type(x.dtype), each_plane) for _ in range(2))
-    normalise_planes(plan, x, planes, weight, bias, eps, (means, rstds, None, (planes.parameter(weight), weights)), y)
+    normalise_groups(plan, x, planes, weight, bias, eps, (means, rstds, None, (planes.parameter(weight), weights)), y)
     return y, means, rstds, weights
 
 
@@ -41,5 +41,5 @@ def backward(
     weight = weights.view((channels,), weights.strides)
     d_x, d_weight, d_bias = gradients = allocate_gradients(plan, (x, weight, weight), wanted)
     if any(wanted):
-        plane_norm_gradients(plan, grad, x, planes_of(x, channels), weight, means, rstds, d_x, d_weight, d_bias)
+        group_gradients(plan, grad, x, group_shape(x, channels), weight, means, rstds, d_x, d_weight, d_bias)
     return tuple([gradient or plan.allocate(x.dtype, (0,)) for gradient in gradients])

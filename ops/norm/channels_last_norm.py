@@ -1,4 +1,4 @@
-"""Group and instance norm on a channels_last tensor, which stays channels_last. The maths is in plane_norm_backward.py.
+"""Group and instance norm on a channels_last tensor, which stays channels_last. The maths is in group_backward.py.
 
 A group's elements are spread over every pixel, so each pass takes three launches: two sums for each channel over a
 stretch of pixels, then those pooled for each group, then the result. The last one starts where the first ended, to find

@@ -8,9 +8,9 @@ from ..core.plan import Decline, Plan, Scalar, Tensor, Unsupported, contiguous_s
 from ..core.registry import register
 from ..core.strides import channels_last_strides, lies_as
 from .arguments import allocate_gradients, check_saved, parameter_dtype
-from .kernels.group_backward import plane_norm_gradients
-from .kernels.group_forward import normalise_planes
-from .kernels.groups import planes_of
+from .kernels.group_backward import group_gradients
+from .kernels.group_forward import normalise_groups
+from .kernels.groups import group_shape
 
 _TAKES_ANY_LAYOUT = torch.__version__ >= "2.14.0.dev0"
 """Before that, `group_norm` made the input contiguous for these ops, which raise if it is not."""
@@ -47,7 +47,7 @@ def group_norm(
     dtype, strides = _check(plan, x, samples, channels, size, groups, weight, bias)
     y = plan.allocate(x.dtype, x.shape, strides)
     means, rstds = plan.allocate(dtype, (samples, groups)), plan.allocate(dtype, (samples, groups))
-    normalise_planes(plan, x, planes_of(x, groups), weight, bias, eps, (means, rstds, None, None), y)
+    normalise_groups(plan, x, group_shape(x, groups), weight, bias, eps, (means, rstds, None, None), y)
     return y, means, rstds
 
 
@@ -74,5 +74,5 @@ def group_norm_backward(
     like_bias = weight or means.view((channels,), (1,))
     d_weight, d_bias = allocate_gradients(plan, (weight, like_bias), wanted[1:])
     if any(wanted):
-        plane_norm_gradients(plan, grad, x, planes_of(x, groups), weight, means, rstds, d_x, d_weight, d_bias)
+        group_gradients(plan, grad, x, group_shape(x, groups), weight, means, rstds, d_x, d_weight, d_bias)
     return d_x, d_weight, d_bias

@@ -22,9 +22,9 @@ from ..core.strides import lies_as
 from ..engines.moments import inverse_deviation
 from ..engines.pointwise import identity, map_elements
 from .arguments import allocate_gradients, check_saved, parameter_dtype
-from .kernels.group_backward import plane_norm_gradients
-from .kernels.group_forward import normalise_planes
-from .kernels.groups import planes_of
+from .kernels.group_backward import group_gradients
+from .kernels.group_forward import normalise_groups
+from .kernels.groups import group_shape
 
 
 @jit
@@ -59,7 +59,7 @@ def instance_norm(
     cudnn: bool = False,
 ) -> tuple[Tensor, ...]:
     dtype, compute = _check(plan, x, running_mean, running_variance, weight, bias), compute_type(x.dtype)
-    planes, own_gpu_kernel = planes_of(x, x.shape[1]), plan.device.type != "cpu" and not cudnn
+    planes, own_gpu_kernel = group_shape(x, x.shape[1]), plan.device.type != "cpu" and not cudnn
     y = plan.allocate(x.dtype, x.shape, x.strides if own_gpu_kernel else None)
     means, rstds = (plan.allocate(dtype, (planes.groups if training or own_gpu_kernel else 0,)) for _ in range(2))
     if training:
@@ -70,7 +70,7 @@ def instance_norm(
             write_in_place(plan, running_variance)
             unbiased = real(planes.size / (planes.size - 1) if planes.size > 1 else math.inf, compute)
             running = as_vector(running_mean), as_vector(running_variance), momentum.passed_as(compute), unbiased
-        normalise_planes(plan, x, planes, weight, bias, eps, (means, rstds, running, None), y)
+        normalise_groups(plan, x, planes, weight, bias, eps, (means, rstds, running, None), y)
         return y, means, rstds
 
     require(running_mean is not None)
@@ -102,7 +102,7 @@ def instance_norm_backward(
     eps: Scalar,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    dtype, planes = _check(plan, x, running_mean, running_variance, weight), planes_of(x, x.shape[1])
+    dtype, planes = _check(plan, x, running_mean, running_variance, weight), group_shape(x, x.shape[1])
     if training:
         require(means is not None and rstds is not None)
         assert means and rstds
@@ -116,7 +116,7 @@ def instance_norm_backward(
     like_bias = weight or Tensor(x.slot, means.dtype, (planes.groups,), (1,))
     d_x, d_weight, d_bias = allocate_gradients(plan, (x, weight, like_bias), wanted)
     if any(wanted):
-        plane_norm_gradients(plan, grad, x, planes, weight, means, rstds, d_x, d_weight, d_bias, not training)
+        group_gradients(plan, grad, x, planes, weight, means, rstds, d_x, d_weight, d_bias, not training)
     return d_x, d_weight, d_bias
 
 

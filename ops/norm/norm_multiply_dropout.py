@@ -21,7 +21,7 @@ from ..core.language import jit, tl
 from ..core.plan import Plan, Scalar, Tensor, Unsupported, contiguous_strides, integer, real, require
 from ..core.registry import register
 from ..core.strides import lies_as
-from ..engines.rows import Gate
+from ..engines.rows import Epilogue
 from .arguments import allocate_gradients
 from .kernels.row_backward import row_norm_gradients
 from .kernels.row_forward import normalise_rows
@@ -136,7 +136,7 @@ def forward(
     means, rstds = (plan.allocate(compute, (*x.shape[:-1], 1)) for _ in range(2))
     mask = plan.allocate(torch.uint8, _mask_shape(x) if seed else (0,))
     dropout = seed and (*_dropout(mask, ratio, compute), seed, integer(round(ratio * 65536)))
-    gate = Gate((as_matrix(u, axis), dropout), _factor, [u, mask], WORD_BITS)
+    gate = Epilogue((as_matrix(u, axis), dropout), _factor, [u, mask], WORD_BITS)
     normalise_rows(plan, x, axis, weight, bias, eps.passed_as(compute), means, rstds, y, gate)
     return y, means, rstds, mask
 
@@ -170,7 +170,7 @@ def backward(
             raise Unsupported("strided mask")
     d_x, d_u, d_weight, d_bias = gradients = allocate_gradients(plan, (x, u, weight, bias), wanted)
     arguments = as_matrix(u, axis), mask and _dropout(mask, ratio, compute), d_u and as_matrix(d_u, axis)
-    gate = Gate(arguments, _gradient, [u, grad, mask or u], WORD_BITS)
+    gate = Epilogue(arguments, _gradient, [u, grad, mask or u], WORD_BITS)
     if any(wanted):
         row_norm_gradients(plan, grad, x, axis, weight, means, rstds, d_x, d_weight, d_bias, gate, bias)
     return tuple([gradient or plan.allocate(x.dtype, (0,)) for gradient in gradients])

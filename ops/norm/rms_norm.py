@@ -53,7 +53,7 @@ def _composed_backward(
     return d_x, d_weight
 
 
-@register("_fused_rms_norm_backward", "rms_norm", backward=True, stand_in=_composed_backward)
+@register("_fused_rms_norm_backward", "rms_norm", backward=True, decomposition=_composed_backward)
 def rms_norm_backward(
     plan: Plan,
     grad: Tensor,

@@ -8,9 +8,18 @@ from typing import Any
 from ..core.addressing import cdiv, index_type, power_of_two
 from ..core.dtypes import HALVES, compute_type
 from ..core.language import jit, tl
-from ..core.plan import VECTOR_BYTES, Plan, Tensor, remembered
+from ..core.plan import VECTOR_BYTES, Plan, Tensor, cached
 from ..engines.row_view import Matrices
-from ..engines.rows import RowTile, column_parts, first_row, load_edge, load_parts, row_sum, spanning, store_part
+from ..engines.rows import (
+    RowTile,
+    column_subtiles,
+    first_row,
+    load_remainder,
+    load_subtiles,
+    row_sum,
+    spanning,
+    store_subtile,
+)
 from .split_kernel import stream_rows
 from .terms import record_row, result, term, weighted
 
@@ -43,13 +52,13 @@ def row_softmax(
     INDEX: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(INDEX)
-    parts = column_parts(program, width, COLUMNS, PARTS, PEEL)
+    parts = column_subtiles(program, width, COLUMNS, PARTS, PEEL)
     row = first_row(program, ROWS, PEEL) + tl.arange(0, ROWS)[:, None] * PEEL
     live = row < rows
-    values = load_parts(x, load_edge(x, row, rows, parts, PEEL), row, live, parts, PEEL, COMPUTE)
+    values = load_subtiles(x, load_remainder(x, row, rows, parts, PEEL), row, live, parts, PEEL, COMPUTE)
     outputs, peak = values, 0
     if saved is not None:
-        outputs = load_parts(saved, load_edge(saved, row, rows, parts, PEEL), row, live, parts, PEEL, COMPUTE)
+        outputs = load_subtiles(saved, load_remainder(saved, row, rows, parts, PEEL), row, live, parts, PEEL, COMPUTE)
     if not MODE[0]:
         values = [tl.where(parts[i][1], values[i], -float("inf")) for i in PARTS]
         peak = _row_max(values, PEEL)
@@ -57,13 +66,13 @@ def row_softmax(
     results = [result(values[i], outputs[i], peak, total, MODE) for i in PARTS]
     if out is not None:
         for i in tl.static_range(len(PARTS)):
-            store_part(out, results[i], row, live, parts, i, PEEL)
+            store_subtile(out, results[i], row, live, parts, i, PEEL)
     record_row(loss, row, live, peak, total)
     if loss[2] is not None:
         tl.store(loss[2] + row, row_sum([weighted(loss, results[i], parts[i][0], parts[i][1]) for i in PARTS]), live)
 
 
-@remembered
+@cached
 def softmax_tile(width: int, itemsize: int, operands: int, peeled: int, run: int, small: bool) -> RowTile | None:
     """None if the rows do not fit in registers. The arguments are as in `Matrices`."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
@@ -112,7 +121,9 @@ def softmax_rows(
         return stream_rows(plan, matrices, loss, mode, index)
     sums = plan.allocate(compute, (1, rows)) if loss[2] else None
     if (programs := tile.programs(device, rows, peeled)) > device.max_programs:
-        tall = device.coarsened(tile.rows, tile.columns * tile.parts, lambda side: cdiv(rows, side * peeled) * peeled)
+        tall = device.coarsened(
+            tile.rows, tile.columns * tile.subtiles, lambda side: cdiv(rows, side * peeled) * peeled
+        )
         tile = tile._replace(rows=tall)
         programs = tile.programs(device, rows, peeled)
     plan.launch(

@@ -16,7 +16,7 @@ from ..core.dtypes import compute_type, convert
 from ..core.language import jit, tl
 from ..core.plan import Device, Plan, Tensor, integer
 from ..engines.row_view import Matrices, body_pointers, row_bounds
-from ..engines.split_rows import PieceTile, allocate_board, exchange, nothing_known
+from ..engines.split_rows import SplitTile, allocate_workspace, exchange, nothing_known
 from .terms import decay, record_row, result, term, weighted
 
 _WHOLE = 2**40
@@ -108,7 +108,7 @@ def _store(
 
 
 @jit
-def wide_softmax(
+def split_softmax(
     x: tl.tuple,
     saved: tl.tuple,
     out: tl.tuple,
@@ -180,11 +180,11 @@ def wide_softmax(
             tl.store(loss[2] + (own.to(INDEX) * rows + row), sums, live)
 
 
-def stream_tile(device: Device, rows: int, width: int, itemsize: int, operands: int, again: bool) -> PieceTile:
+def stream_tile(device: Device, rows: int, width: int, itemsize: int, operands: int, again: bool) -> SplitTile:
     """Rows that are read `again` come in small pieces, which keeps what is in flight within the cache."""
     if rows >= 2 * device.multiprocessors and operands == 1 and (not again or width * itemsize <= 2**16):
-        return PieceTile(256, 16 // max(2, itemsize), _WHOLE)
-    return PieceTile(128, 4 // operands, 2)
+        return SplitTile(256, 16 // max(2, itemsize), _WHOLE)
+    return SplitTile(128, 4 // operands, 2)
 
 
 def stream_rows(
@@ -194,7 +194,7 @@ def stream_rows(
     device, x, rows, width = plan.device, matrices.tensors[0], matrices.rows, matrices.width
     compute, summed = compute_type(x.dtype), loss[2]
     if matrices.run > 1:
-        together, tile = min(matrices.run, 64 // x.dtype.itemsize), PieceTile(256, 2, _WHOLE)
+        together, tile = min(matrices.run, 64 // x.dtype.itemsize), SplitTile(256, 2, _WHOLE)
     else:
         again = summed or matrices.operands[2] is not None
         together, tile = 1, stream_tile(device, rows, width, x.dtype.itemsize, 1 + mode[0], again)
@@ -202,13 +202,13 @@ def stream_rows(
     step = lanes * tile.vectors
     steps = cdiv(width, step)
     # Pieces of equal length wait least for each other.
-    length = step * cdiv(steps, 1 if together > 1 else min(cdiv(steps, tile.steps), tile.most_pieces(device, rows)))
+    length = step * cdiv(steps, 1 if together > 1 else min(cdiv(steps, tile.steps), tile.most_splits(device, rows)))
     pieces = cdiv(width, length)
     sums = plan.allocate(compute, (pieces, rows)) if summed else None
     plan.launch(
-        wide_softmax,
+        split_softmax,
         cdiv(rows, together) * pieces,
-        *(*matrices.operands, (loss[0], loss[1], sums, loss[3]), allocate_board(plan, x, rows, pieces)),
+        *(*matrices.operands, (loss[0], loss[1], sums, loss[3]), allocate_workspace(plan, x, rows, pieces)),
         *(*matrices.extent, integer(length, max(x.vector, matrices.peeled))),
         *(together, lanes, tuple(range(tile.vectors)), tile.slots(device), matrices.peeled),
         *(mode, compute, index),

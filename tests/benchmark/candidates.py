@@ -10,7 +10,7 @@ from tests.benchmark.cases import CASES
 from xpu_extension.ops.core.addressing import cdiv, power_of_two
 from xpu_extension.ops.engines import pointwise, reduction
 from xpu_extension.ops.engines.rows import RowTile, spanning
-from xpu_extension.ops.engines.split_rows import PieceTile
+from xpu_extension.ops.engines.split_rows import SplitTile
 from xpu_extension.ops.norm.kernels import (
     group_backward,
     group_forward,
@@ -42,7 +42,7 @@ def row_tiles(x, vectors_per_thread):
     width, vector = x.sizes[-1], 16 // DTYPES[x.dtype].itemsize
     for threads, rows in itertools.product((32, 64, 128, 256, 512, 1024), (1, 2, 4, 8, 16, 32, 64)):
         tile = spanning(rows, width, threads, vector)
-        share = rows * tile.columns * tile.parts / (threads * vector)
+        share = rows * tile.columns * tile.subtiles / (threads * vector)
         if min(vectors_per_thread) <= share <= max(vectors_per_thread) and (rows == 1 or threads <= 256):
             yield tile
 
@@ -99,14 +99,14 @@ def gradient_sums_sweep(case):
         return RowTile(1, vectors * threads * 16 // itemsize, threads, stages=stages)
 
     return Sweep(
-        case, [(split_row_backward, "wide_tile")], list(itertools.product((1, 2), (256, 512, 1024), (1, 3))), answer
+        case, [(split_row_backward, "row_sums_tile")], list(itertools.product((1, 2), (256, 512, 1024), (1, 3))), answer
     )
 
 
 def piece_sweep(case, module):
     vectors = (2, 4) if module is split_forward else (1, 2, 4)
-    tiles = itertools.starmap(PieceTile, itertools.product((64, 128, 256, 512), vectors, (1, 2, 4, 8)))
-    return Sweep(case, [(module, "piece_tile")], [tile for tile in tiles if 4 <= tile.vectors * tile.steps <= 32])
+    tiles = itertools.starmap(SplitTile, itertools.product((64, 128, 256, 512), vectors, (1, 2, 4, 8)))
+    return Sweep(case, [(module, "split_tile")], [tile for tile in tiles if 4 <= tile.vectors * tile.steps <= 32])
 
 
 def plane_piece_sweeps(run, x):

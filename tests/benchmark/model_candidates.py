@@ -11,7 +11,7 @@ from xpu_extension.ops.core.addressing import cdiv
 from xpu_extension.ops.engines import pointwise, reduction
 from xpu_extension.ops.engines.pointwise import Tile
 from xpu_extension.ops.engines.rows import RowTile
-from xpu_extension.ops.engines.split_rows import PieceTile
+from xpu_extension.ops.engines.split_rows import SplitTile
 from xpu_extension.ops.loss import cross_entropy_backward
 from xpu_extension.ops.movement import multi_copy
 from xpu_extension.ops.norm import channels_last_norm
@@ -38,8 +38,8 @@ def row_sweeps(x):
 
 def stream_sweep(case, whole=False):
     shapes = itertools.product((128, 256, 512), (2, 4, 8), (2**20,) if whole else (1, 2, 4, 8))
-    tiles = [PieceTile(*shape) for shape in shapes if whole or 4 <= shape[1] * shape[2] <= 32]
-    return Sweep(case, [(split_kernel, "stream_tile")], [*tiles, PieceTile(1024, 4, 2**20)])
+    tiles = [SplitTile(*shape) for shape in shapes if whole or 4 <= shape[1] * shape[2] <= 32]
+    return Sweep(case, [(split_kernel, "stream_tile")], [*tiles, SplitTile(1024, 4, 2**20)])
 
 
 def loss_sweeps(x):
@@ -93,7 +93,7 @@ SWEEPS = [
     *(sweep for width in (49, 1024, 8192) for sweep in row_sweeps(matrix(fp32, width))),
     *(stream_sweep(case) for x in WIDE for case in softmax_passes(x)),
     *(
-        linear_sweep(case, multi_copy, "box_tile")
+        linear_sweep(case, multi_copy, "slice_tile")
         for case in [*cases.CASES, *cases.OTHER_CASES]
         if case.overloads[0] in ("cat", "roll")
     ),

@@ -36,12 +36,12 @@ def test_patience_changes_no_bit(case, block, device):
     args, results = case.build(device), []
     for readings in (1, 3) if device.type == "cpu" else (1, 1, 1, 3, 10_000):
         with (
-            mock.patch.object(split_rows, "patience", return_value=readings) as patience,
+            mock.patch.object(split_rows, "spin_limit", return_value=readings) as spin_limit,
             launchers.using(launchers.new_launcher("python", device.type)),
             block(strict=True),
         ):
             results.append(case.call(*args))
-        assert patience.called
+        assert spin_limit.called
         assert_identical(results[-1], results[0])
 
 
@@ -53,7 +53,7 @@ def test_patience_changes_no_bit(case, block, device):
 @pytest.mark.parametrize(("dtype", "word"), [(torch.float32, torch.int32), (torch.float64, torch.int64)], ids=str)
 def test_a_nan_that_looks_like_a_blank_spoils_its_own_row_alone(dtype, word, name, width, call, block, device):
     x = torch.randn(2, width, dtype=dtype, device=device)
-    x.view(word)[0] = split_rows.BLANK
+    x.view(word)[0] = split_rows.NOT_READY
     with block(strict=True) as report:
         y = call(x)
     assert report.hits[name] == 1

@@ -35,7 +35,7 @@ class _Registration:
 _lock = threading.RLock()
 _registrations: dict[Backend, _Registration] = {}
 _standalone: dict[Backend, list[_Library]] = {}
-_stand_ins: list[torch.library.Library] = []
+_decompositions: list[torch.library.Library] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -115,11 +115,11 @@ def _reaches(op: Op, backend: Backend) -> bool:
         return False
     if has_kernel(op.namespace, op.overload, backend.dispatch_key):
         return True
-    if op.stand_in is not None:
+    if op.decomposition is not None:
         # A backward pass may need it long after the last block, so it is never removed.
-        _stand_ins.append(torch.library.Library(op.namespace, "IMPL"))
-        _stand_ins[-1].impl(op.overload, hide_from_dynamo(op.stand_in), backend.dispatch_key)
-    return op.stand_in is not None
+        _decompositions.append(torch.library.Library(op.namespace, "IMPL"))
+        _decompositions[-1].impl(op.overload, hide_from_dynamo(op.decomposition), backend.dispatch_key)
+    return op.decomposition is not None
 
 
 def _install(launcher: Launcher, ops: Sequence[Op], shortcuts: Sequence[Shortcut] = ()) -> list[_Library]:

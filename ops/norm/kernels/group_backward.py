@@ -5,7 +5,7 @@ With n = (x - mean) * rstd and the upstream gradient g, let G = sum(g) and S = s
     d_weight = sum(S),  d_bias = sum(G)                                      (over the samples)
     d_x = (g * weight - (sum(weight * G) + n * sum(weight * S)) / count) * rstd   (over the group's channels)
 
-Groups too large for registers are in wide_plane_backward.py.
+Groups too large for registers are in split_group_backward.py.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from ...core.addressing import as_vector, cdiv, index_type, offsets
 from ...core.dtypes import compute_type, convert
 from ...core.language import jit, tl
 from ...core.plan import Plan, Tensor, integer, real
-from ...engines.partial_sums import allocate_shares, sharing_programs, sum_shares
+from ...engines.partial_sums import allocate_partials, partial_sum_programs, sum_partials
 from ...engines.rows import load_vector
-from .groups import Planes, channel_weights, group_tile, part_masks, pivot_of, plane_sum, tile_indices
-from .split_group_backward import wide_plane_gradients
+from .groups import GroupShape, channel_weights, group_tile, part_masks, pivot_of, plane_sum, tile_indices
+from .split_group_backward import split_group_gradients
 
 
 @jit
-def plane_norm_backward(
+def group_backward(
     grad: tl.tuple,
     x: tl.tuple,
     weight: tl.tuple,
@@ -87,11 +87,11 @@ def plane_norm_backward(
         tl.store(bias_shares + share, convert(d_bias, bias_shares.dtype.element_ty), present)
 
 
-def plane_norm_gradients(
+def group_gradients(
     plan: Plan,
     grad: Tensor,
     x: Tensor,
-    planes: Planes,
+    planes: GroupShape,
     weight: Tensor | None,
     means: Tensor,
     rstds: Tensor,
@@ -109,13 +109,13 @@ def plane_norm_gradients(
     index = index_type(grad, x, means, rstds, weight or x)
     tile = group_tile(planes.channels, planes.size, x.dtype.itemsize, 2)
     if tile is None:
-        wide_plane_gradients(plan, inputs, planes, d_weight, d_bias, fixed_statistics, index)
+        split_group_gradients(plan, inputs, planes, d_weight, d_bias, fixed_statistics, index)
         return
     blocks, count = cdiv(planes.groups, tile.groups), planes.channels * planes.size
-    programs = sharing_programs(x, planes.samples, planes.samples, outputs)
-    shares = allocate_shares(plan, programs, outputs)
+    programs = partial_sum_programs(x, planes.samples, planes.samples, outputs)
+    shares = allocate_partials(plan, programs, outputs)
     plan.launch(
-        plane_norm_backward,
+        group_backward,
         programs * blocks,
         *(*inputs, d_weight and shares[0], d_bias and shares[-1]),
         *(integer(planes.samples), integer(planes.groups), *planes.extent(x.vector)),
@@ -124,4 +124,4 @@ def plane_norm_gradients(
         threads=tile.threads,
         fuse_multiply_add=count > 1,  # as in the row norms
     )
-    sum_shares(plan, shares, outputs)
+    sum_partials(plan, shares, outputs)

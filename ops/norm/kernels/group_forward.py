@@ -9,13 +9,13 @@ from ...core.dtypes import compute_type, convert
 from ...core.language import jit, tl
 from ...core.plan import Plan, Scalar, Tensor, integer, real
 from ...engines.moments import record, standardise
-from ...engines.rows import NO_GATE
-from .groups import Planes, channel_weights, group_tile, part_masks, tile_indices
-from .split_forward import normalise_wide_rows
+from ...engines.rows import NO_EPILOGUE
+from .groups import GroupShape, channel_weights, group_tile, part_masks, tile_indices
+from .split_forward import normalise_split_rows
 
 
 @jit
-def plane_norm(
+def group_forward(
     x: tl.tuple,
     y: tl.tuple,
     weight: tl.tuple,
@@ -51,10 +51,10 @@ def plane_norm(
     record(statistics, group, group < groups, mean, variance, rstd)
 
 
-def normalise_planes(
+def normalise_groups(
     plan: Plan,
     x: Tensor,
-    planes: Planes,
+    planes: GroupShape,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: Scalar,
@@ -69,13 +69,13 @@ def normalise_planes(
         matrices = as_matrix(planes.split(x), 2), as_matrix(planes.split(y), 2)
         parameters = planes.parameter(weight), planes.parameter(bias)
         arguments = *matrices, *parameters, statistics, eps.passed_as(compute)
-        normalise_wide_rows(plan, arguments, NO_GATE, groups, width, index, planes.size)
+        normalise_split_rows(plan, arguments, NO_EPILOGUE, groups, width, index, planes.size)
         return
     if cdiv(groups, tile.groups) > plan.device.max_programs:
-        across = tile.channels * tile.columns * tile.parts
+        across = tile.channels * tile.columns * tile.subtiles
         tile = tile._replace(groups=plan.device.coarsened(tile.groups, across, lambda side: cdiv(groups, side)))
     plan.launch(
-        plane_norm,
+        group_forward,
         cdiv(groups, tile.groups),
         *(planes.operand(x), planes.operand(y), planes.parameter(weight), planes.parameter(bias)),
         *(statistics, eps.passed_as(compute), integer(groups), *planes.extent(x.vector), real(1 / width, compute)),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...core.addressing import cdiv, dims_of, merge, offsets, operand, power_of_two, vector_within
 from ...core.language import jit, tl
-from ...core.plan import VECTOR_BYTES, Operand, Tensor, integer, remembered
+from ...core.plan import VECTOR_BYTES, Operand, Tensor, cached, integer
 
 
 @jit
@@ -50,7 +50,7 @@ def channel_weights(
         return tl.load(weight[0] + offsets(weight, (group, channel)), present, 0).to(COMPUTE)
 
 
-class Planes(NamedTuple):
+class GroupShape(NamedTuple):
     """Statistics are taken over each group of each sample. Instance norm has one sample, and one channel a group."""
 
     samples: int
@@ -85,8 +85,8 @@ class Planes(NamedTuple):
         )
 
 
-def planes_of(x: Tensor, groups: int) -> Planes:
-    return Planes(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+def group_shape(x: Tensor, groups: int) -> GroupShape:
+    return GroupShape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
 
 
 class GroupTile(NamedTuple):
@@ -94,14 +94,14 @@ class GroupTile(NamedTuple):
     channels: int
     columns: int
     threads: int
-    parts: int = 1
+    subtiles: int = 1
 
     def constants(self) -> tuple[Any, ...]:
         """GROUPS, CHANNELS, COLUMNS and PARTS."""
-        return self.groups, self.channels, self.columns, tuple(range(self.parts))
+        return self.groups, self.channels, self.columns, tuple(range(self.subtiles))
 
 
-@remembered
+@cached
 def group_tile(channels: int, size: int, itemsize: int, operands: int) -> GroupTile | None:
     """None if a group of that many tensors does not fit in registers."""
     channels, columns, vector = power_of_two(channels), power_of_two(size), VECTOR_BYTES // itemsize
@@ -111,7 +111,7 @@ def group_tile(channels: int, size: int, itemsize: int, operands: int) -> GroupT
     load = vector_within(size, vector) if size % vector_within(size, vector) == 0 else 1
     if size > 16 and (load < vector or (size < columns * 7 // 8 and size > 16 * vector)):
         return _parted_tile(channels, size, load, operands)
-    # Planes narrower than a warp's load, and odd ones, are read in pieces that take more registers.
+    # GroupShape narrower than a warp's load, and odd ones, are read in pieces that take more registers.
     share = 4 * vector // operands if columns >= 32 * vector and size % vector == 0 else vector
     threads = min(512, max(32 if share > vector or size % vector else 128, elements // share))
     return GroupTile(max(1, threads * share // elements), channels, columns, threads)

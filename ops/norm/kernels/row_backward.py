@@ -18,20 +18,20 @@ import math
 from ...core.addressing import as_matrix, as_vector, cdiv, index_type, power_of_two
 from ...core.dtypes import compute_type
 from ...core.language import jit, tl
-from ...core.plan import VECTOR_BYTES, Device, Plan, Tensor, integer, real, remembered
-from ...engines.partial_sums import allocate_shares, sharing_programs, store_shares, sum_shares
+from ...core.plan import VECTOR_BYTES, Device, Plan, Tensor, cached, integer, real
+from ...engines.partial_sums import allocate_partials, partial_sum_programs, store_partials, sum_partials
 from ...engines.reduction import reduce_dims
 from ...engines.rows import (
-    NO_GATE,
+    NO_EPILOGUE,
     SECTOR_BYTES,
-    Gate,
+    Epilogue,
     RowTile,
     can_stage,
-    column_parts,
+    column_subtiles,
     first_row,
     is_columnar,
-    load_edge,
-    load_parts,
+    load_remainder,
+    load_subtiles,
     load_vector,
     needs_staging,
     peel_of,
@@ -39,7 +39,7 @@ from ...engines.rows import (
     row_sum,
     spanning,
     staged,
-    store_part,
+    store_subtile,
 )
 from .split_row_backward import sum_gradients
 
@@ -78,7 +78,7 @@ def row_norm_backward(
         column = offset + tl.arange(0, COLUMNS)[None, :]
         parts = ((column, column < width),)
     else:
-        parts = column_parts(program, width, COLUMNS, PARTS, PEEL)
+        parts = column_subtiles(program, width, COLUMNS, PARTS, PEEL)
     if weight is not None:
         weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
     if bias is not None:
@@ -86,16 +86,16 @@ def row_norm_backward(
     d_weight = [tl.zeros((ROWS, part[0].shape[1]), COMPUTE) for part in parts]
     d_bias = [tl.zeros((ROWS, part[0].shape[1]), COMPUTE) for part in parts]
     start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
-    grad_edge = load_edge(grad, start + spread, rows, parts, PEEL)
-    x_edge = load_edge(x, start + spread, rows, parts, PEEL)
+    grad_edge = load_remainder(grad, start + spread, rows, parts, PEEL)
+    x_edge = load_remainder(x, start + spread, rows, parts, PEEL)
 
     for first in tl.range(start, rows, step, num_stages=STAGES):
         row = first + spread
         live = row < rows
-        g = load_parts(grad, grad_edge, row, live, parts, PEEL, COMPUTE)
-        n = load_parts(x, x_edge, row, live, parts, PEEL, COMPUTE)
-        grad_edge = load_edge(grad, row + step, rows, parts, PEEL)
-        x_edge = load_edge(x, row + step, rows, parts, PEEL)
+        g = load_subtiles(grad, grad_edge, row, live, parts, PEEL, COMPUTE)
+        n = load_subtiles(x, x_edge, row, live, parts, PEEL, COMPUTE)
+        grad_edge = load_remainder(grad, row + step, rows, parts, PEEL)
+        x_edge = load_remainder(x, row + step, rows, parts, PEEL)
         if means is not None:
             mean = load_vector(means, row, live, COMPUTE)
             n = [value - mean for value in n]
@@ -118,15 +118,15 @@ def row_norm_backward(
                 level = (tl.load(row_sums + 2 * row, live, 0) if WIDE else row_sum(g)) * per_column
                 g = [value - level for value in g]
             for i in tl.static_range(len(parts)):
-                store_part(d_x, (g[i] - n[i] * slope) * rstd, row, live, parts, i, PEEL)
+                store_subtile(d_x, (g[i] - n[i] * slope) * rstd, row, live, parts, i, PEEL)
 
     if weight_shares is not None:
-        store_shares(weight_shares + program * width, d_weight, parts)
+        store_partials(weight_shares + program * width, d_weight, parts)
     if bias_shares is not None:
-        store_shares(bias_shares + program * width, d_bias, parts)
+        store_partials(bias_shares + program * width, d_bias, parts)
 
 
-@remembered
+@cached
 def backward_tile(device: Device, width: int, itemsize: int, peeled: int, gated: bool) -> RowTile:
     """A tile narrower than `width` means that rows do not fit in registers. A gate's tensors take half of those."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
@@ -164,7 +164,7 @@ def row_norm_gradients(
     d_x: Tensor | None,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
-    gate: Gate = NO_GATE,
+    gate: Epilogue = NO_EPILOGUE,
     bias: Tensor | None = None,
 ) -> None:
     """Fill whichever of the outputs are given.
@@ -172,7 +172,7 @@ def row_norm_gradients(
     A gate's function takes (its arguments, g, y, row, live, first column, columns, mask), and returns the gradient of
     the norm's own result y. Only y needs the `bias`. It is None in a first pass, which must write nothing.
     """
-    device, compute, gated = plan.device, compute_type(x.dtype), gate is not NO_GATE
+    device, compute, gated = plan.device, compute_type(x.dtype), gate is not NO_EPILOGUE
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
     peeled = 1 if gated else peel_of(width, [x, grad, d_x or x])
     tile = backward_tile(
@@ -180,7 +180,7 @@ def row_norm_gradients(
     )
     if d_x and is_columnar(d_x, axis) and width <= 1024:
         tile = columnar_tile(width, x.dtype.itemsize)
-    blocks = cdiv(width, tile.columns * tile.parts)
+    blocks = cdiv(width, tile.columns * tile.subtiles)
     peeled = peeled if blocks == 1 else 1
     if d_x and needs_staging(x, axis, tile.rows) and can_stage(x, d_x):
         x = staged(plan, x, d_x)
@@ -197,8 +197,8 @@ def row_norm_gradients(
 
     outputs = [out for out in (d_weight, d_bias) if out]
     filling = max(1, tile.programs(device, rows * blocks, peeled) // blocks)
-    programs = sharing_programs(x, filling, cdiv(rows, tile.rows), outputs, peeled)
-    shares = allocate_shares(plan, programs, outputs)
+    programs = partial_sum_programs(x, filling, cdiv(rows, tile.rows), outputs, peeled)
+    shares = allocate_partials(plan, programs, outputs)
     plan.launch(
         row_norm_backward,
         programs * blocks,
@@ -211,4 +211,4 @@ def row_norm_gradients(
         # With one column, h - mean(h) must be zero, not the rounding error of h that a fused product would leave.
         fuse_multiply_add=width > 1,
     )
-    sum_shares(plan, shares, outputs)
+    sum_partials(plan, shares, outputs)

@@ -7,28 +7,28 @@ import math
 from ...core.addressing import as_matrix, as_vector, cdiv, index_type, power_of_two
 from ...core.dtypes import compute_type
 from ...core.language import jit, tl
-from ...core.plan import VECTOR_BYTES, Device, Number, Plan, ScalarArgument, Tensor, integer, real, remembered
+from ...core.plan import VECTOR_BYTES, Device, Number, Plan, ScalarArgument, Tensor, cached, integer, real
 from ...engines.moments import record, standardise
 from ...engines.rows import (
-    NO_GATE,
+    NO_EPILOGUE,
     SECTOR_BYTES,
-    Gate,
+    Epilogue,
     RowTile,
     can_stage,
-    column_parts,
+    column_subtiles,
     first_row,
     is_columnar,
-    load_edge,
-    load_parts,
+    load_remainder,
+    load_subtiles,
     load_vector,
     needs_staging,
     peel_of,
     row_count,
     spanning,
     staged,
-    store_part,
+    store_subtile,
 )
-from .split_forward import normalise_wide_rows
+from .split_forward import normalise_split_rows
 
 
 @jit
@@ -57,19 +57,19 @@ def row_norm(
     # A program that loops keeps the parameters in registers. One that does not has better uses for those.
     KEEP: tl.constexpr = STAGES > 1
     program, step = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX) * ROWS
-    parts = column_parts(program, width, COLUMNS, PARTS, PEEL)
+    parts = column_subtiles(program, width, COLUMNS, PARTS, PEEL)
     if KEEP and weight is not None:
         weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
     if KEEP and bias is not None:
         biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
     start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
-    edge = load_edge(x, start + spread, rows, parts, PEEL)
+    edge = load_remainder(x, start + spread, rows, parts, PEEL)
 
     for first in tl.range(start, rows, step, num_stages=STAGES):
         row = first + spread
         live = row < rows
-        values = load_parts(x, edge, row, live, parts, PEEL, COMPUTE)
-        edge = load_edge(x, row + step, rows, parts, PEEL)
+        values = load_subtiles(x, edge, row, live, parts, PEEL, COMPUTE)
+        edge = load_remainder(x, row + step, rows, parts, PEEL)
         if GATE is not None:
             factors = [GATE(gate, row, live, i * COLUMNS, parts[i][0], parts[i][1], COMPUTE) for i in PARTS]
         masks = [part[1] for part in parts]
@@ -82,11 +82,11 @@ def row_norm(
                 value += biases[i] if KEEP else load_vector(bias, parts[i][0], parts[i][1], COMPUTE)
             if GATE is not None:
                 value *= factors[i]
-            store_part(y, value, row, live, parts, i, PEEL)
+            store_subtile(y, value, row, live, parts, i, PEEL)
         record(statistics, row, live, mean, variance, rstd)
 
 
-@remembered
+@cached
 def forward_tile(device: Device, width: int, itemsize: int, peeled: int, columnar: bool, gated: bool) -> RowTile | None:
     """None if a row does not fit in registers. Few threads with many elements each repeat the least work a row."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
@@ -120,13 +120,13 @@ def normalise_rows(
     means: Tensor | None,
     rstds: Tensor,
     y: Tensor,
-    gate: Gate = NO_GATE,
+    gate: Epilogue = NO_EPILOGUE,
 ) -> None:
     """Normalise over the dimensions from `axis` on, about zero if there are no `means`. The statistics are contiguous.
 
     A gate's function takes (its arguments, row, live, first column, columns, mask, COMPUTE), and returns y's factor.
     """
-    device, gated = plan.device, gate is not NO_GATE
+    device, gated = plan.device, gate is not NO_EPILOGUE
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
     peeled = 1 if gated else peel_of(width, [x, y])
     tile = forward_tile(device, max(width, gate.least_width), x.dtype.itemsize, peeled, is_columnar(x, axis), gated)
@@ -136,7 +136,7 @@ def normalise_rows(
     statistics = means, rstds, None, None
     arguments = as_matrix(x, axis), as_matrix(y, axis), as_vector(weight), as_vector(bias), statistics, eps
     if tile is None:
-        normalise_wide_rows(plan, arguments, gate, rows, width, index)
+        normalise_split_rows(plan, arguments, gate, rows, width, index)
         return
     plan.launch(
         row_norm,

@@ -11,8 +11,8 @@ from ...core.dtypes import convert
 from ...core.language import jit, tl
 from ...core.plan import Plan, integer
 from ...engines.moments import inverse_deviation, pooled, record, streamed
-from ...engines.rows import NO_GATE, Gate
-from ...engines.split_rows import PieceTile, allocate_board, exchange, nothing_known
+from ...engines.rows import NO_EPILOGUE, Epilogue
+from ...engines.split_rows import SplitTile, allocate_workspace, exchange, nothing_known
 
 
 @jit
@@ -43,7 +43,7 @@ def _parameter(
 
 
 @jit
-def wide_norm(
+def split_norm(
     x: tl.tuple,
     y: tl.tuple,
     weight: tl.tuple,
@@ -105,29 +105,29 @@ def wide_norm(
         tl.store(y_pointers, convert(values, y[0].dtype.element_ty), live, eviction_policy="evict_first")
 
 
-def piece_tile(width: int, itemsize: int) -> PieceTile:
+def split_tile(width: int, itemsize: int) -> SplitTile:
     """Small pieces keep what is in flight within the cache. Half precision needs larger ones to repay the exchange."""
     if width * itemsize <= 2**16 or width * itemsize > 2**22:
-        return PieceTile(256, 4, 4)
-    return PieceTile(128, 4, 4) if itemsize == 2 else PieceTile(128, 8, 1)
+        return SplitTile(256, 4, 4)
+    return SplitTile(128, 4, 4) if itemsize == 2 else SplitTile(128, 8, 1)
 
 
-def normalise_wide_rows(
-    plan: Plan, arguments: tuple[Any, ...], gate: Gate, rows: int, width: int, index: torch.dtype, plane: int = 0
+def normalise_split_rows(
+    plan: Plan, arguments: tuple[Any, ...], gate: Epilogue, rows: int, width: int, index: torch.dtype, plane: int = 0
 ) -> None:
-    """`arguments` are those of `wide_norm` up to `eps`. `plane` is a group norm's plane size."""
+    """`arguments` are those of `split_norm` up to `eps`. `plane` is a group norm's plane size."""
     device, x = plan.device, arguments[0].tensor
-    tile = piece_tile(width, x.dtype.itemsize)
+    tile = split_tile(width, x.dtype.itemsize)
     lanes = tile.threads * x.vector
     columns = lanes * tile.vectors
-    piece = columns * max(tile.steps, cdiv(width, columns * tile.most_pieces(device, rows)))
+    piece = columns * max(tile.steps, cdiv(width, columns * tile.most_splits(device, rows)))
     pieces = cdiv(width, piece)
-    if gate is not NO_GATE or plane < columns:
+    if gate is not NO_EPILOGUE or plane < columns:
         columns = lanes * min(2, tile.vectors)  # a gate or a parameter for each element takes registers
     plan.launch(
-        wide_norm,
+        split_norm,
         rows * pieces,
-        *(*arguments, *gate[:2], allocate_board(plan, x, rows, pieces)),
+        *(*arguments, *gate[:2], allocate_workspace(plan, x, rows, pieces)),
         *(integer(width, x.vector), integer(piece, x.vector), integer(plane, x.vector) if plane else None),
         *(
             lanes,

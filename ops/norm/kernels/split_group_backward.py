@@ -1,4 +1,4 @@
-"""Backward pass of group and instance norm on groups too large for registers; plane_norm_backward.py has the formulas.
+"""Backward pass of group and instance norm on groups too large for registers; group_backward.py has the formulas.
 
 A piece of a group is some of its channels, and a stretch of their planes. It is read twice, once from cache.
 """
@@ -13,10 +13,10 @@ from ...core.addressing import cdiv, offsets, power_of_two
 from ...core.dtypes import compute_type, convert
 from ...core.language import jit, tl
 from ...core.plan import Plan, Tensor, integer, real
-from ...engines.partial_sums import allocate_shares, sum_shares
+from ...engines.partial_sums import allocate_partials, sum_partials
 from ...engines.rows import load_vector
-from ...engines.split_rows import PieceTile, allocate_board, exchange, nothing_known
-from .groups import Planes, channel_weights, pivot_of
+from ...engines.split_rows import SplitTile, allocate_workspace, exchange, nothing_known
+from .groups import GroupShape, channel_weights, pivot_of
 
 
 @jit
@@ -83,7 +83,7 @@ def _measure(
 
 
 @jit
-def wide_plane_backward(
+def split_group_backward(
     grad: tl.tuple,
     x: tl.tuple,
     weight: tl.tuple,
@@ -139,17 +139,17 @@ def wide_plane_backward(
                 tl.store(d_x[0] + offsets(d_x, at), result, mask, eviction_policy="evict_first")
 
 
-def piece_tile(count: int, itemsize: int) -> PieceTile:
+def split_tile(count: int, itemsize: int) -> SplitTile:
     """For a group of `count` elements. The largest ones need more threads, since their pieces are too few."""
     if count * itemsize > 2**22:
-        return PieceTile(512, 2, 8)
-    return PieceTile(128, 1, 8) if itemsize == 2 else PieceTile(256, 2, 2)
+        return SplitTile(512, 2, 8)
+    return SplitTile(128, 1, 8) if itemsize == 2 else SplitTile(256, 2, 2)
 
 
-def wide_plane_gradients(
+def split_group_gradients(
     plan: Plan,
     inputs: tuple[Any, ...],
-    planes: Planes,
+    planes: GroupShape,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
     fixed_statistics: bool,
@@ -158,12 +158,12 @@ def wide_plane_gradients(
     """`inputs` are the kernel's up to `d_x`."""
     samples, groups, channels, size = planes
     device, x, d_x = plan.device, inputs[1].tensor, inputs[5]
-    tile = piece_tile(channels * size, x.dtype.itemsize)
-    area, most = tile.threads * tile.vectors * x.vector, tile.most_pieces(device, samples * groups)
+    tile = split_tile(channels * size, x.dtype.itemsize)
+    area, most = tile.threads * tile.vectors * x.vector, tile.most_splits(device, samples * groups)
     lanes = min(power_of_two(size), tile.threads * x.vector)
     columns = min(power_of_two(size), area)
     rows = area // columns
-    # Planes are cut only if there is a piece to spare for each channel.
+    # GroupShape are cut only if there is a piece to spare for each channel.
     stretches = max(1, min(cdiv(size, columns * tile.steps), most // channels))
     length = columns * cdiv(size, columns * stretches)
     stretches = cdiv(size, length)
@@ -171,11 +171,11 @@ def wide_plane_gradients(
     pieces = stretches * cdiv(channels, span)
 
     outputs = [out for out in (d_weight, d_bias) if out]
-    shares = allocate_shares(plan, samples * stretches, outputs)
-    board = allocate_board(plan, x, samples * groups, pieces) if d_x and not fixed_statistics else None
+    shares = allocate_partials(plan, samples * stretches, outputs)
+    board = allocate_workspace(plan, x, samples * groups, pieces) if d_x and not fixed_statistics else None
     extent = *planes.extent(x.vector), integer(span, x.vector if size == 1 else 1), integer(length, x.vector)
     plan.launch(
-        wide_plane_backward,
+        split_group_backward,
         samples * groups * pieces,
         *(*inputs, (d_weight and shares[0], d_bias and shares[-1]), board, integer(groups), integer(pieces), extent),
         real(1 / (channels * size), compute_type(x.dtype)),
@@ -189,4 +189,4 @@ def wide_plane_gradients(
         ),
         threads=tile.threads,
     )
-    sum_shares(plan, shares, outputs)
+    sum_partials(plan, shares, outputs)

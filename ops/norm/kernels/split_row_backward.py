@@ -10,7 +10,7 @@ from ...core.addressing import cdiv, offsets
 from ...core.dtypes import compute_type
 from ...core.language import jit, tl
 from ...core.plan import Device, Plan, Tensor, integer
-from ...engines.rows import NO_GATE, Gate, RowTile, load_vector
+from ...engines.rows import NO_EPILOGUE, Epilogue, RowTile, load_vector
 
 MAX_SEGMENTS = 256
 
@@ -59,7 +59,7 @@ def gradient_sums(
     tl.store(pair + 1, tl.sum(slope, 1, keep_dims=True), live)
 
 
-def wide_tile(device: Device, rows: int, itemsize: int) -> RowTile:
+def row_sums_tile(device: Device, rows: int, itemsize: int) -> RowTile:
     """With few programs on a multiprocessor, each has to prefetch."""
     if rows >= 4 * device.multiprocessors:
         return RowTile(1, 8192 // max(2, itemsize), 256)
@@ -74,15 +74,17 @@ def _segment_length(device: Device, rows: int, width: int, columns: int) -> int:
     return cdiv(width, segments * columns) * columns
 
 
-def sum_gradients(plan: Plan, inputs: tuple[Any, ...], rows: int, width: int, index: torch.dtype, gate: Gate) -> Tensor:
+def sum_gradients(
+    plan: Plan, inputs: tuple[Any, ...], rows: int, width: int, index: torch.dtype, gate: Epilogue
+) -> Tensor:
     """`inputs` are the kernel's up to `rstds`. Returns both sums of each segment, as (rows, segments, 2)."""
     x = inputs[1].tensor
-    tile = wide_tile(plan.device, rows, x.dtype.itemsize)
+    tile = row_sums_tile(plan.device, rows, x.dtype.itemsize)
     segment = _segment_length(plan.device, rows, width, tile.columns)
     segments = cdiv(width, segment)
     sums = plan.allocate(compute_type(x.dtype), (rows, segments, 2))
     extent = integer(rows), integer(width, x.vector), integer(segment, x.vector)
-    constants = tile.rows, tile.columns, tile.stages if gate is NO_GATE else 1, index
+    constants = tile.rows, tile.columns, tile.stages if gate is NO_EPILOGUE else 1, index
     programs = cdiv(rows, tile.rows) * segments
     plan.launch(gradient_sums, programs, *inputs, *gate[:2], sums, *extent, *constants, threads=tile.threads)
     return sums
