@@ -89,7 +89,7 @@ def _decorator(name: str, device: str | None, fields: Callable[[Any], dict[str, 
         module = getattr(chosen, "__module__", None) or "your module"
         op = Op(name, names=(name.partition(".")[0],), device_type=device, registered_by=module, **fields(chosen))
         if built_in:
-            inherited = {field: getattr(built_in, field) for field in ("names", "backward", "decomposition")}
+            inherited = {field: getattr(built_in, field) for field in ("names", "example", "backward", "decomposition")}
             op = dataclasses.replace(op, replaces=built_in, **inherited)
         replace_op(name, op)
         return chosen

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .example import Example
 from .plan import Tensor
 
 Planner = Callable[..., Tensor | tuple[Tensor | None, ...]]
@@ -21,6 +22,9 @@ class Op:
     planner: Planner
     names: tuple[str, ...]
     """What users call the op."""
+    covers: str = ""
+    """Its row in the docs. One of the overloads that share their first name says it for all."""
+    example: Example = Example()  # noqa: RUF009
     backward: bool = False
     """Selected by those names, but not counted under them."""
     keyed: tuple[str, ...] = ()
@@ -54,6 +58,8 @@ def register(overload: str, *names: str, **options: Any) -> Callable[[P], P]:
     """Serve `overload` with the decorated planner. The options are the fields of `Op`."""
 
     def add(planner: P) -> P:
+        if overload in OPS:
+            raise ValueError(f"{overload} already has a planner")
         OPS[overload] = Op(overload, planner, names, **options)
         return planner
 

@@ -33,7 +33,7 @@ def _activation(plan: Plan, form: tuple[str, float, float] | None, *operands: Te
     return elementwise(plan, function, operands, common, constants, in_place, inner=form_for(form[0], common))
 
 
-@register("gelu", "gelu")
+@register("gelu", "gelu", covers="Both forms")
 def gelu(plan: Plan, x: Tensor, approximate: str) -> Tensor:
     return _activation(plan, _GELUS.get(approximate), x)
 
@@ -43,7 +43,7 @@ def gelu_backward(plan: Plan, grad: Tensor, x: Tensor, approximate: str) -> Tens
     return _activation(plan, _GELUS.get(approximate), grad, x)
 
 
-@register("silu", "silu")
+@register("silu", "silu", covers="In place too")
 def silu(plan: Plan, x: Tensor, in_place: bool = False) -> Tensor:
     return _activation(plan, _SILU, x, in_place=in_place)
 
@@ -56,7 +56,14 @@ def silu_backward(plan: Plan, grad: Tensor, x: Tensor) -> Tensor:
     return _activation(plan, _SILU, grad, x)
 
 
-@register("threshold_backward", "relu", "threshold", backward=True, keyed=("threshold",))
+@register(
+    "threshold_backward",
+    "relu",
+    "threshold",
+    backward=True,
+    keyed=("threshold",),
+    covers="Only the backward, where layouts mix",
+)
 def threshold_backward(plan: Plan, grad: Tensor, x: Tensor, threshold: float) -> Tensor:
     plan.device.require_dtypes(grad.dtype, x.dtype)
     common = result_type(x, grad)

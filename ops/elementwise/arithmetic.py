@@ -43,24 +43,27 @@ def _check_alpha(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scal
     return common
 
 
-@register_with_in_place("add.Tensor", "add")
+_COVERS = "`alpha`, broadcasting, type promotion, Python and 0-d CPU scalars; floats, integers and bool"
+
+
+@register_with_in_place("add.Tensor", "add", covers=_COVERS)
 def add(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, in_place: bool = False) -> Tensor:
     return elementwise(plan, _add, (a, b), _check_alpha(plan, a, b, alpha, negated=False), (alpha,), in_place)
 
 
-@register_with_in_place("sub.Tensor", "sub")
+@register_with_in_place("sub.Tensor", "sub", covers=_COVERS)
 def sub(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, in_place: bool = False) -> Tensor:
     require(torch.bool not in (a.dtype, b.dtype))
     return elementwise(plan, _subtract, (a, b), _check_alpha(plan, a, b, alpha, negated=True), (alpha,), in_place)
 
 
-@register_with_in_place("mul.Tensor", "mul")
+@register_with_in_place("mul.Tensor", "mul", covers=_COVERS)
 def mul(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, in_place: bool = False) -> Tensor:
     plan.device.require_dtypes(a.dtype, b.dtype)
     return elementwise(plan, multiply, (a, b), result_type(a, b), in_place=in_place)
 
 
-@register("neg", "neg")
+@register("neg", "neg", covers="Floats and integers")
 def neg(plan: Plan, a: Tensor) -> Tensor:
     plan.device.require_dtypes(a.dtype)
     require(a.dtype != torch.bool)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..core.dtypes import compute_type, convert, divide, guard_fits, result_type
+from ..core.example import Example
 from ..core.language import jit, tl
 from ..core.plan import Plan, Scalar, Tensor, require
 from ..core.registry import register_with_in_place
@@ -54,8 +55,8 @@ def _flooring(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 _TRUNCATING_HALVES = {torch.float16: _truncating_fp16, torch.bfloat16: _truncating_bf16}
 
 
-@register_with_in_place("div.Tensor", "div")
-@register_with_in_place("div.Tensor_mode", "div")
+@register_with_in_place("div.Tensor", "div", covers="`/`, `//` and both rounding modes")
+@register_with_in_place("div.Tensor_mode", "div", example=Example(lambda x: dict(rounding_mode="floor")))
 def div(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, mode: str | None = None, in_place: bool = False) -> Tensor:
     plan.device.require_dtypes(a.dtype, b.dtype)
     common = result_type(a, b)

@@ -1,14 +1,15 @@
 """Filling a tensor with one value, on the pointwise engine. `zeros`, `ones`, `full` and their kin end up here."""
 
 from ..core.dtypes import guard_fits
+from ..core.example import Example
 from ..core.overlap import write_in_place
 from ..core.plan import Number, Plan, Scalar, Tensor, integer, require
 from ..core.registry import register
 from ..engines.pointwise import identity, map_elements
 
 
-@register("fill_.Scalar", "fill_", "fill")
-@register("fill_.Tensor", "fill_", "fill")
+@register("fill_.Scalar", "fill_", "fill", covers="Also `ones`, `full` and their kin, which call it")
+@register("fill_.Tensor", "fill_", "fill", example=Example(lambda x: dict(value=x.like(()))))
 def fill(plan: Plan, target: Tensor | Scalar, value: Tensor | Scalar | Number) -> Tensor:
     require(isinstance(target, Tensor))
     assert isinstance(target, Tensor)
@@ -28,6 +29,6 @@ def fill(plan: Plan, target: Tensor | Scalar, value: Tensor | Scalar | Number) -
     return target
 
 
-@register("zero_", "zeros", "zeros_like")
+@register("zero_", "zeros", "zeros_like", covers="Also `new_zeros`")
 def zero(plan: Plan, target: Tensor) -> Tensor:
     return fill(plan, target, integer(0))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 
 from ..core.dtypes import compute_type, result_type
+from ..core.example import Example
 from ..core.language import jit, tl
 from ..core.plan import Plan, Scalar, Tensor, require
 from ..core.registry import register
@@ -37,7 +38,16 @@ def _checked(plan: Plan, form: str, *tensors: Tensor | None) -> list[Tensor]:
     return given
 
 
-@register("fused_activation", "fused_activation", namespace="xpu_extension")
+_EXAMPLE = Example(lambda x: dict(form="linear"))
+
+
+@register(
+    "fused_activation",
+    "fused_activation",
+    namespace="xpu_extension",
+    covers="What [fused modules](fuse.md) call",
+    example=_EXAMPLE,
+)
 def forward(plan: Plan, x: Tensor, up: Tensor | None, form: str, a: Scalar, b: Scalar, dtype: torch.dtype) -> Tensor:
     sources = _checked(plan, form, x, up)
     y, compute = plan.allocate(dtype, x.shape, result_strides(sources, x.shape)), compute_type(result_type(*sources))
@@ -45,7 +55,7 @@ def forward(plan: Plan, x: Tensor, up: Tensor | None, form: str, a: Scalar, b: S
     return y
 
 
-@register("fused_activation_backward", "fused_activation", backward=True, namespace="xpu_extension")
+@register("fused_activation_backward", "fused_activation", backward=True, namespace="xpu_extension", example=_EXAMPLE)
 def backward(
     plan: Plan, grad: Tensor, x: Tensor, up: Tensor | None, form: str, a: Scalar, b: Scalar
 ) -> tuple[Tensor, Tensor]:

@@ -57,7 +57,7 @@ def _integer_power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 _SHORTER = {1: identity, 2: _square, 3: _cube, 0.5: _root, -0.5: _inverse_root, -1: _inverse, -2: _inverse_square}
 
 
-@register("pow.Tensor_Scalar", "pow", keyed=("exponent",))
+@register("pow.Tensor_Scalar", "pow", keyed=("exponent",), covers="A scalar exponent")
 def pow_scalar(plan: Plan, x: Tensor, exponent: float) -> Tensor:
     number = Scalar(-1, number_dtype(exponent), wrapped=True)
     plan.device.require_dtypes(x.dtype, number.dtype)
@@ -74,7 +74,7 @@ def pow_scalar(plan: Plan, x: Tensor, exponent: float) -> Tensor:
     return out
 
 
-@register("rsqrt", "rsqrt")
+@register("rsqrt", "rsqrt", covers="Floats, and integers with a float result")
 def rsqrt(plan: Plan, x: Tensor) -> Tensor:
     plan.device.require_dtypes(x.dtype)
     return elementwise(plan, _inverse_root, (x,), x.dtype if x.dtype.is_floating_point else torch.get_default_dtype())

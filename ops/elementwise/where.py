@@ -17,7 +17,7 @@ def _choose(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where(condition != 0, a, b)
 
 
-@register("where.self", "where")
+@register("where.self", "where", covers="Broadcasting, type promotion and scalars")
 def where(plan: Plan, condition: Tensor | Scalar, a: Tensor | Scalar, b: Tensor | Scalar) -> Tensor:
     if condition.dtype == torch.uint8:
         raise Decline("deprecated uint8 condition")

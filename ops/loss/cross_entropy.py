@@ -15,6 +15,7 @@ import torch
 
 from ..core.addressing import as_vector, cdiv, index_type, locate, offsets
 from ..core.dtypes import compute_type, convert, divide
+from ..core.example import Arguments, Example, MainInput
 from ..core.language import compiled_with, jit, tl
 from ..core.plan import Plan, Scalar, Tensor, integer, require
 from ..core.registry import register
@@ -114,7 +115,22 @@ def labels_of(
     )
 
 
-@register("cross_entropy", "cross_entropy", namespace="xpu_extension")
+def _mean_loss(x: MainInput) -> Arguments:
+    target = x.like(x.shape[:1] + x.shape[2:] if len(x.shape) > 1 else (), torch.int64)
+    tensors = dict(target=target, weight=None, grad=x.like(()), total_weight=x.statistic())
+    return tensors | dict(reduction=1, ignored=-100, smoothing=None, save=True)
+
+
+EXAMPLE = Example(_mean_loss, (4096, 32000))
+
+
+@register(
+    "cross_entropy",
+    "cross_entropy",
+    namespace="xpu_extension",
+    covers="Class indices, any rank, `ignore_index`, each reduction, class weights, label smoothing",
+    example=EXAMPLE,
+)
 def cross_entropy(
     plan: Plan,
     x: Tensor,

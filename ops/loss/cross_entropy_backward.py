@@ -18,7 +18,7 @@ from ..engines.reduction import reduce_dims
 from ..engines.row_view import Matrices, body_pointers, row_bounds
 from ..engines.rows import load_vector
 from ..scalar.libdevice import exp
-from .cross_entropy import MEAN, NONE, class_dim, labels_of, targets_of
+from .cross_entropy import EXAMPLE, MEAN, NONE, class_dim, labels_of, targets_of
 
 
 @jit
@@ -86,7 +86,12 @@ def gradient_tile(width: int, itemsize: int, peeled: int, run: int) -> Tile:
 
 
 @register(
-    "cross_entropy_backward", "cross_entropy", backward=True, namespace="xpu_extension", may_be_empty=("total_weight",)
+    "cross_entropy_backward",
+    "cross_entropy",
+    backward=True,
+    namespace="xpu_extension",
+    may_be_empty=("total_weight",),
+    example=EXAMPLE,
 )
 def backward(
     plan: Plan,

@@ -14,7 +14,7 @@ LARGE_PIECE_BYTES = 2**24
 """From here on, a launch costs little beside the copy. Below it PyTorch wins by taking dozens of pieces in each."""
 
 
-@register("cat", "cat", "stack", may_be_empty=("tensors",))
+@register("cat", "cat", "stack", may_be_empty=("tensors",), covers="One launch for up to 8 inputs")
 def cat(plan: Plan, tensors: Sequence[Tensor], dim: int) -> Tensor:
     require(all([tensor.shape for tensor in tensors]))
     require_movable(plan, *[tensor.dtype for tensor in tensors])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..core.dtypes import HALVES
+from ..core.example import Example
 from ..core.overlap import write_in_place
 from ..core.plan import Decline, Plan, Scalar, Tensor, Unsupported, require
 from ..core.registry import register
@@ -35,7 +36,18 @@ def copy_elements(plan: Plan, target: Tensor, source: Tensor) -> None:
     map_elements(plan, identity, target, [source], torch.float32 if source.dtype in HALVES else source.dtype)
 
 
-@register("copy_", "copy", "clone", "contiguous", "to")
+_TRANSPOSING = Example(lambda x: dict(src=x.like(x.shape[::-1]).permute(*reversed(range(len(x.shape))))))
+
+
+@register(
+    "copy_",
+    "copy",
+    "clone",
+    "contiguous",
+    "to",
+    covers="Any strides, broadcasting and cast within one device. The four names select the same overload",
+    example=_TRANSPOSING,
+)
 def copy(plan: Plan, target: Tensor | Scalar, source: Tensor | Scalar, non_blocking: bool) -> Tensor:
     # A transfer from a host tensor may be asynchronous or captured, so its value cannot be read now.
     if isinstance(target, Scalar) or (isinstance(source, Scalar) and not source.wrapped):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..core.addressing import dims_of, operand
+from ..core.example import Example
 from ..core.plan import Plan, Tensor, contiguous_strides, integer, require
 from ..core.registry import register
 from ..core.strides import joined_strides
@@ -10,7 +11,12 @@ from .copy import as_moved, require_movable
 from .multi_copy import copy_slices, decline_slivers, launch_slices
 
 
-@register("roll", "roll")
+@register(
+    "roll",
+    "roll",
+    covers="One launch for up to 3 rolled dimensions",
+    example=Example(lambda x: dict(shifts=[x.shape[-1] // 2], dims=[-1])),
+)
 def roll(plan: Plan, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     require_movable(plan, x.dtype)
     rank = len(x.shape)

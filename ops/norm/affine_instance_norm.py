@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..core.dtypes import compute_type
+from ..core.example import IMAGES, Arguments, Example, MainInput
 from ..core.plan import Plan, Scalar, Tensor, require
 from ..core.registry import register
 from .arguments import allocate_gradients, check_saved, parameter_dtype
@@ -11,7 +12,16 @@ from .kernels.group_forward import normalise_groups
 from .kernels.groups import group_shape
 
 
-@register("affine_instance_norm", "instance_norm", namespace="xpu_extension")
+def _example(x: MainInput) -> Arguments:
+    samples, channels, _ = x.as_images()
+    parameter, statistic = x.like((channels,)), x.statistic(samples * channels)
+    return dict(weight=parameter, bias=parameter, weights=x.like((samples * channels,)), mean=statistic, rstd=statistic)
+
+
+_EXAMPLE = Example(_example, IMAGES)
+
+
+@register("affine_instance_norm", "instance_norm", namespace="xpu_extension", example=_EXAMPLE)
 def forward(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, eps: Scalar) -> tuple[Tensor, ...]:
     """The last result is the weight of each plane."""
     require(len(x.shape) > 2)
@@ -23,7 +33,7 @@ def forward(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, eps: Scalar) ->
     return y, means, rstds, weights
 
 
-@register("affine_instance_norm_backward", "instance_norm", backward=True, namespace="xpu_extension")
+@register("affine_instance_norm_backward", "instance_norm", backward=True, namespace="xpu_extension", example=_EXAMPLE)
 def backward(
     plan: Plan,
     grad: Tensor,

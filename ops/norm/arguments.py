@@ -1,10 +1,12 @@
-"""What the norms have in common in checking their arguments."""
+"""What the norms have in common in their arguments: checks, and examples."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from ..core.dtypes import HALVES, compute_type
+from ..core.example import Arguments, MainInput
 from ..core.plan import Plan, Tensor, Unsupported, require
 from ..core.strides import copy_strides
 
@@ -77,3 +79,16 @@ def allocate_gradients(plan: Plan, sources: Sequence[Tensor | None], wanted: Seq
         require(source is not None or not needed)
         gradients.append(plan.allocate(source.dtype, source.shape) if source and needed else None)
     return gradients
+
+
+def row_example(x: MainInput) -> Arguments:
+    parameter, statistic = x.like(x.shape[-1:]), x.statistic(*x.shape[:-1], 1)
+    return dict(normalized_shape=x.shape[-1:], weight=parameter, bias=parameter, mean=statistic, rstd=statistic)
+
+
+def group_example(x: MainInput) -> Arguments:
+    samples, channels, size = x.as_images()
+    groups = math.gcd(channels, 32)
+    parameter, statistic = x.like((channels,)), x.like((samples, groups))
+    sizes = dict(N=samples, C=channels, HxW=size, group=groups)
+    return sizes | dict(weight=parameter, bias=parameter, mean=statistic, rstd=statistic)

@@ -15,13 +15,14 @@ import torch
 
 from ..core.addressing import as_vector, cdiv, dims_of, index_type, offsets, operand, power_of_two
 from ..core.dtypes import HALVES, compute_type, convert
+from ..core.example import IMAGES, Arguments, Example, MainInput
 from ..core.language import jit, tl
 from ..core.plan import VECTOR_BYTES, Operand, Plan, Scalar, Tensor, integer, require
 from ..core.registry import register
 from ..core.strides import copy_strides
 from ..engines.reduction import MAX_CHAIN, reduce_dims
 from ..engines.rows import RowTile, load_vector
-from .arguments import check_fused, check_statistics, fused_gradients
+from .arguments import check_fused, check_statistics, fused_gradients, group_example
 from .kernels.channels_last import pool_channels
 from .kernels.groups import pivot_of
 
@@ -165,7 +166,23 @@ def _by_pixel(tensor: Tensor) -> Operand:
     return operand(tensor, dims_of(tensor, 0, 1), dims_of(tensor, 2), dims_of(tensor, 1, 2))
 
 
-@register("channels_last_norm", "channels_last_norm", namespace="xpu_extension")
+def _example(x: MainInput) -> Arguments:
+    samples, channels, _ = x.as_images()
+    groups, images = math.gcd(channels, 32), x.like((samples, *x.shape[2:], channels)).movedim(-1, 1)
+    statistic = x.statistic(samples * groups)
+    return group_example(x) | dict(x=images, grad=images, groups=groups, mean=statistic, rstd=statistic)
+
+
+_EXAMPLE = Example(_example, IMAGES)
+
+
+@register(
+    "channels_last_norm",
+    "channels_last_norm",
+    namespace="xpu_extension",
+    covers="What [fused modules](fuse.md) call",
+    example=_EXAMPLE,
+)
 def forward(
     plan: Plan, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Scalar, dtype: torch.dtype, groups: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -177,7 +194,9 @@ def forward(
     return y, *statistics
 
 
-@register("channels_last_norm_backward", "channels_last_norm", backward=True, namespace="xpu_extension")
+@register(
+    "channels_last_norm_backward", "channels_last_norm", backward=True, namespace="xpu_extension", example=_EXAMPLE
+)
 def backward(
     plan: Plan,
     grad: Tensor,

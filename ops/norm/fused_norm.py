@@ -5,16 +5,18 @@ Unlike PyTorch's own ops, and like the elementwise ones that it stands for, it k
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
 
+from ..core.example import Arguments, Example, MainInput
 from ..core.language import jit, tl
 from ..core.plan import Plan, Scalar, Tensor, require
 from ..core.registry import register
 from ..core.strides import copy_strides
 from ..engines.pointwise import map_elements
-from .arguments import check_fused, check_statistics, fused_gradients
+from .arguments import check_fused, check_statistics, fused_gradients, row_example
 from .kernels.row_backward import row_norm_gradients
 from .kernels.row_forward import normalise_rows
 
@@ -32,7 +34,17 @@ def _scale(plan: Plan, weight: Tensor | None, plus_one: bool, compute: torch.dty
     return scale
 
 
-@register("fused_norm", "fused_norm", namespace="xpu_extension")
+def _example(x: MainInput) -> Arguments:
+    statistic = x.statistic(math.prod(x.shape[:-1]))
+    return row_example(x) | dict(mean=statistic, rstd=statistic, dim=len(x.shape) - 1)
+
+
+_EXAMPLE = Example(_example)
+
+
+@register(
+    "fused_norm", "fused_norm", namespace="xpu_extension", covers="What [fused modules](fuse.md) call", example=_EXAMPLE
+)
 def forward(
     plan: Plan,
     x: Tensor,
@@ -55,7 +67,14 @@ def forward(
     return y, means, rstds
 
 
-@register("fused_norm_backward", "fused_norm", backward=True, namespace="xpu_extension", may_be_empty=("mean",))
+@register(
+    "fused_norm_backward",
+    "fused_norm",
+    backward=True,
+    namespace="xpu_extension",
+    may_be_empty=("mean",),
+    example=_EXAMPLE,
+)
 def backward(
     plan: Plan,
     grad: Tensor,

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from ..core.example import IMAGES, Example
 from ..core.plan import Decline, Plan, Scalar, Tensor, Unsupported, contiguous_strides, require
 from ..core.registry import register
 from ..core.strides import channels_last_strides, lies_as
-from .arguments import allocate_gradients, check_saved, parameter_dtype
+from .arguments import allocate_gradients, check_saved, group_example, parameter_dtype
 from .kernels.group_backward import group_gradients
 from .kernels.group_forward import normalise_groups
 from .kernels.groups import group_shape
@@ -32,7 +33,15 @@ def _check(
     return dtype, strides
 
 
-@register("native_group_norm", "group_norm")
+_EXAMPLE = Example(group_example, IMAGES)
+
+
+@register(
+    "native_group_norm",
+    "group_norm",
+    covers="Any rank from 2, affine or not. On a GPU, PyTorch first copies a channels_last input",
+    example=_EXAMPLE,
+)
 def group_norm(
     plan: Plan,
     x: Tensor,
@@ -51,7 +60,7 @@ def group_norm(
     return y, means, rstds
 
 
-@register("native_group_norm_backward", "group_norm", backward=True)
+@register("native_group_norm_backward", "group_norm", backward=True, example=_EXAMPLE)
 def group_norm_backward(
     plan: Plan,
     grad: Tensor,

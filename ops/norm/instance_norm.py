@@ -14,6 +14,7 @@ import torch
 
 from ..core.addressing import as_vector
 from ..core.dtypes import compute_type
+from ..core.example import IMAGES, Arguments, Example, MainInput
 from ..core.language import jit, tl
 from ..core.overlap import write_in_place
 from ..core.plan import Decline, Plan, Scalar, Tensor, contiguous_strides, real, require
@@ -45,7 +46,24 @@ def _check(
     return dtype if plan.device.type == "cpu" else compute_type(x.dtype)
 
 
-@register("native_batch_norm", "instance_norm")
+def _example(x: MainInput) -> Arguments:
+    """As instance norm calls it: on one sample whose channels are those of all samples."""
+    samples, channels, _ = x.as_images()
+    sample, vector = x.like((1, samples * channels, *x.shape[2:])), x.statistic(samples * channels)
+    vectors = ["weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd", "save_var"]
+    samples_by_name = dict.fromkeys(["input", "grad_out", "grad_output"], sample)
+    return dict.fromkeys(vectors, vector) | samples_by_name | dict(training=True, train=True)
+
+
+_EXAMPLE = Example(_example, IMAGES)
+
+
+@register(
+    "native_batch_norm",
+    "instance_norm",
+    covers="1-D to 3-D, affine or not, running statistics, evaluation",
+    example=_EXAMPLE,
+)
 def instance_norm(
     plan: Plan,
     x: Tensor,
@@ -88,7 +106,13 @@ def instance_norm(
     return y, means, rstds
 
 
-@register("native_batch_norm_backward", "instance_norm", backward=True, may_be_empty=("save_mean", "save_invstd"))
+@register(
+    "native_batch_norm_backward",
+    "instance_norm",
+    backward=True,
+    may_be_empty=("save_mean", "save_invstd"),
+    example=_EXAMPLE,
+)
 def instance_norm_backward(
     plan: Plan,
     grad: Tensor,
@@ -120,14 +144,14 @@ def instance_norm_backward(
     return d_x, d_weight, d_bias
 
 
-@register("cudnn_batch_norm", "instance_norm")
+@register("cudnn_batch_norm", "instance_norm", example=_EXAMPLE)
 def cudnn_instance_norm(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     results = instance_norm(plan, x, weight, bias, *rest, cudnn=True)  # type: ignore[misc]
     require(bias is not None and weight.dtype == compute_type(x.dtype) and len(x.shape) <= 5)
     return *results, plan.allocate(torch.uint8, (0,))  # cuDNN reserves no memory for a contiguous input
 
 
-@register("cudnn_batch_norm_backward", "instance_norm", backward=True, may_be_empty=("reserveSpace",))
+@register("cudnn_batch_norm_backward", "instance_norm", backward=True, may_be_empty=("reserveSpace",), example=_EXAMPLE)
 def cudnn_instance_norm_backward(
     plan: Plan,
     x: Tensor,

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import torch
 
 from ..core.dtypes import compute_type
+from ..core.example import Example
 from ..core.plan import Plan, Scalar, Tensor
 from ..core.registry import register
-from .arguments import allocate_gradients, check_saved, normalised_axis, parameter_dtype
+from .arguments import allocate_gradients, check_saved, normalised_axis, parameter_dtype, row_example
 from .kernels.row_backward import row_norm_gradients
 from .kernels.row_forward import normalise_rows
 
@@ -24,7 +25,15 @@ def _statistics_dtype(plan: Plan, x: Tensor, shape: Sequence[int], *parameters: 
     return dtype if on_cpu else compute_type(x.dtype)
 
 
-@register("native_layer_norm", "layer_norm")
+_EXAMPLE = Example(row_example)
+
+
+@register(
+    "native_layer_norm",
+    "layer_norm",
+    covers="Any rank, normalised shape and width, optional weight and bias, every output mask",
+    example=_EXAMPLE,
+)
 def layer_norm(
     plan: Plan, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: Scalar
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,7 +44,7 @@ def layer_norm(
     return y, means, rstds
 
 
-@register("native_layer_norm_backward", "layer_norm", backward=True)
+@register("native_layer_norm_backward", "layer_norm", backward=True, example=_EXAMPLE)
 def layer_norm_backward(
     plan: Plan,
     grad: Tensor,

@@ -17,12 +17,13 @@ import torch
 
 from ..core.addressing import as_matrix, cdiv, offsets
 from ..core.dtypes import compute_type, convert
+from ..core.example import Arguments, Example, MainInput
 from ..core.language import jit, tl
 from ..core.plan import Plan, Scalar, Tensor, Unsupported, contiguous_strides, integer, real, require
 from ..core.registry import register
 from ..core.strides import lies_as
 from ..engines.rows import Epilogue
-from .arguments import allocate_gradients
+from .arguments import allocate_gradients, row_example
 from .kernels.row_backward import row_norm_gradients
 from .kernels.row_forward import normalise_rows
 
@@ -116,8 +117,22 @@ def _dropout(mask: Tensor, ratio: float, compute: torch.dtype) -> tuple[Any, ...
     return mask, integer(mask.shape[-1]), real(1 / (1 - ratio) if ratio < 1 else 0.0, compute)
 
 
+def _example(x: MainInput) -> Arguments:
+    mask = x.like((*x.shape[:-1], cdiv(x.shape[-1], WORD_BITS) * WORD_BITS // 8), torch.uint8)
+    return row_example(x) | dict(seed=x.like((1,), torch.int64), mask=mask, ratio=0.1)
+
+
+_EXAMPLE = Example(_example)
+
+
 @register(
-    "norm_multiply_dropout", "norm_multiply_dropout", namespace="xpu_extension", standalone=True, keyed=("ratio",)
+    "norm_multiply_dropout",
+    "norm_multiply_dropout",
+    namespace="xpu_extension",
+    standalone=True,
+    keyed=("ratio",),
+    covers="[Its own page](fused-op.md)",
+    example=_EXAMPLE,
 )
 def forward(
     plan: Plan,
@@ -148,6 +163,7 @@ def forward(
     namespace="xpu_extension",
     standalone=True,
     keyed=("ratio",),
+    example=_EXAMPLE,
 )
 def backward(
     plan: Plan,

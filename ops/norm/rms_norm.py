@@ -10,15 +10,23 @@ from collections.abc import Sequence
 import torch
 
 from ..core.dtypes import compute_type
+from ..core.example import Example
 from ..core.plan import Decline, Plan, Scalar, Tensor, real
 from ..core.registry import register
 from ..core.strides import channels_last_strides
-from .arguments import allocate_gradients, check_saved, normalised_axis, parameter_dtype
+from .arguments import allocate_gradients, check_saved, normalised_axis, parameter_dtype, row_example
 from .kernels.row_backward import row_norm_gradients
 from .kernels.row_forward import normalise_rows
 
+_EXAMPLE = Example(row_example)
 
-@register("_fused_rms_norm", "rms_norm")
+
+@register(
+    "_fused_rms_norm",
+    "rms_norm",
+    covers="As layer norm. With mixed dtypes or a channels_last input, PyTorch spells it out in small ops instead",
+    example=_EXAMPLE,
+)
 def rms_norm(
     plan: Plan, x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: Scalar | None
 ) -> tuple[Tensor, Tensor]:
@@ -53,7 +61,7 @@ def _composed_backward(
     return d_x, d_weight
 
 
-@register("_fused_rms_norm_backward", "rms_norm", backward=True, decomposition=_composed_backward)
+@register("_fused_rms_norm_backward", "rms_norm", backward=True, decomposition=_composed_backward, example=_EXAMPLE)
 def rms_norm_backward(
     plan: Plan,
     grad: Tensor,

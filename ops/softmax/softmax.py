@@ -39,5 +39,7 @@ def backward(plan: Plan, grad: Tensor, y: Tensor, dim: int, input_dtype: torch.d
 
 
 for _name, _log in (("softmax", False), ("log_softmax", True)):
-    register(f"_{_name}", _name)(functools.partial(forward, log=_log))
+    register(f"_{_name}", _name, covers="Any dimension and width, `half_to_float`")(
+        functools.partial(forward, log=_log)
+    )
     register(f"_{_name}_backward_data", _name, backward=True)(functools.partial(backward, log=_log))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.op_table import PAGE, current_page, table
 from xpu_extension.ops import OPS
-from xpu_extension.ops.core.registry import Op
+from xpu_extension.ops.core.registry import Op, register
 
 
 def test_the_table_is_up_to_date():
@@ -18,5 +18,10 @@ def test_a_new_op_needs_an_entry(names):
 
 
 def test_a_removed_op_loses_its_entry():
-    with pytest.raises(ValueError, match="roll"):
-        table([op for op in OPS.values() if op.overload != "roll"])
+    assert "`roll`" in table(OPS.values())
+    assert "`roll`" not in table([op for op in OPS.values() if op.overload != "roll"])
+
+
+def test_an_overload_has_one_planner():
+    with pytest.raises(ValueError, match="neg already has a planner"):
+        register("neg", "neg")(OPS["neg"].planner)

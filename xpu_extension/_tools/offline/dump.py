@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from ..._base.errors import describe
+from ...ops.core.example import NoTypicalCall, Shape
 from ...ops.core.language import IMPORT_ERROR
 from ...ops.core.plan import Decline
 from ...ops.core.registry import Op
 from ...ops.core.targets import TARGETS
 from ...ops.core.variant import Variant, split
 from .planning import plan_on_meta
-from .typical_calls import NoTypicalCall, Shape, typical_call
+from .typical_calls import typical_call
 
 _HEADER = ["kernel", "warps", "registers", "spilled bytes", "shared bytes"]
 
