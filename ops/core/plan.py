@@ -207,7 +207,7 @@ class Operand:
 
 @dataclass(slots=True)
 class Launch:
-    """An argument is a Tensor, ScalarArgument, Number or Operand, a tuple of arguments, or else a constant."""
+    """An argument is a Tensor, ScalarArgument, Number or Operand, a tuple of arguments, named or not, or a constant."""
 
     kernel: Any
     grid: tuple[int, int, int]
@@ -265,14 +265,33 @@ class Plan:
         return buffer
 
     def launch(
-        self, kernel: Any, programs: int, *arguments: Any, threads: int = 128, fuse_multiply_add: bool = True
+        self,
+        kernel: Any,
+        programs: int,
+        *arguments: Any,
+        threads: int = 128,
+        fuse_multiply_add: bool = True,
+        **named: Any,
     ) -> None:
-        """Kernels take a 1-D grid and split the program number themselves, because the other axes are short."""
+        """Kernels take a 1-D grid and split the program number themselves, because the other axes are short.
+
+        The kernel's arguments come in order, by name, or first the one way and then the other.
+        """
+        if named:
+            arguments += _binder(kernel, len(arguments), tuple(named))(named)
         device = self.device
         if programs > device.max_programs:
             raise Unsupported("too large for the device's grid")
         warps = max(1, min(threads, device.max_threads) // device.warp_size)
         self.launches.append(Launch(kernel, (programs, 1, 1), arguments, warps, fuse_multiply_add))
+
+
+@cached
+def _binder(kernel: Any, start: int, given: tuple[str, ...]) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+    names = kernel.arg_names[start:]
+    if sorted(given) != sorted(names):
+        raise TypeError(f"{kernel.__name__} needs {', '.join(names)} by name, not {', '.join(given)}")
+    return operator.itemgetter(*names) if len(names) > 1 else lambda named: (named[names[0]],)
 
 
 @cached

@@ -62,6 +62,8 @@ def _strip(items: Sequence[Any], arguments: list[Argument]) -> tuple[Any, ...]:
             item = _BOOLS[item]
         elif kind is tuple or kind is list:
             item = _strip(item, arguments)
+        elif hasattr(kind, "_fields"):
+            item = tuple.__new__(kind, _strip(item, arguments))
         elif not isinstance(item, Enum):
             item = _constants.setdefault(exact(item), _Constant(item))
         parameters.append(item)
@@ -71,7 +73,7 @@ def _strip(items: Sequence[Any], arguments: list[Argument]) -> tuple[Any, ...]:
 def leaves(parameters: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
     """Each kind or constant, with its position in the nested tuples."""
     for index, item in enumerate(parameters):
-        if type(item) is tuple:
+        if isinstance(item, tuple):
             yield from leaves(item, (*path, index))
         else:
             yield (*path, index), item.value if type(item) is _Constant else item
@@ -83,4 +85,5 @@ def kinds(variant: Variant) -> list[Kind]:
 
 def nest(parameters: tuple[Any, ...], values: Iterator[Any]) -> tuple[Any, ...]:
     """The shape of `parameters`, with the next of `values` in place of each kind or constant."""
-    return tuple([nest(item, values) if type(item) is tuple else next(values) for item in parameters])
+    items = [nest(item, values) if isinstance(item, tuple) else next(values) for item in parameters]
+    return tuple.__new__(type(parameters), items)

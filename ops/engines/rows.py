@@ -141,6 +141,17 @@ class Epilogue(NamedTuple):
 NO_EPILOGUE = Epilogue(None, None)
 
 
+class RowLayout(NamedTuple):
+    """A tile as a kernel takes it."""
+
+    rows: int
+    columns: int
+    subtiles: tuple[int, ...]
+    """Their numbers, since Triton's comprehensions run over tuples alone."""
+    peel: int
+    stages: int
+
+
 class RowTile(NamedTuple):
     rows: int
     columns: int
@@ -163,9 +174,8 @@ class RowTile(NamedTuple):
         room = (device.shared_bytes - 8192) // (self.rows * self.columns * self.subtiles * bytes_per_column)
         return self._replace(resident=resident, stages=1 + max(0, min(max(2, wanted), 4, room)))
 
-    def constants(self, peeled: int) -> tuple[Any, ...]:
-        """ROWS, COLUMNS, PARTS, PEEL and STAGES."""
-        return self.rows, self.columns, tuple(range(self.subtiles + (peeled > 1))), peeled, self.stages
+    def constants(self, peeled: int) -> RowLayout:
+        return RowLayout(self.rows, self.columns, tuple(range(self.subtiles + (peeled > 1))), peeled, self.stages)
 
 
 def spanning(rows: int, width: int, threads: int, vector: int) -> RowTile:
