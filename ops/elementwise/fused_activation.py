@@ -26,8 +26,8 @@ def _gate(FORM: tl.constexpr, x: tl.tensor, up: tl.tensor, a: tl.tensor, b: tl.t
 def _gate_backward(
     FORM: tl.constexpr, grad: tl.tensor, x: tl.tensor, up: tl.tensor, a: tl.tensor, b: tl.tensor
 ) -> tl.tuple:
-    value, slope = FORM(x, a, b)
-    return grad * up * slope, grad * value
+    value, derivative = FORM(x, a, b)
+    return grad * up * derivative, grad * value
 
 
 def _checked(plan: Plan, form: str, *tensors: Tensor | None) -> list[Tensor]:

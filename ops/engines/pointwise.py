@@ -178,8 +178,8 @@ def map_elements(
     shape, compute = outs[0].shape, compute_type(common)
     tensors = [*outs, *[source for source in sources if isinstance(source, Tensor) and source.shape]]
     itemsize = min([tensor.dtype.itemsize for tensor in tensors])
-    axes, walked = walk_together(tensors)
-    remaining = iter(walked[len(outs) :])
+    axes, operands = joint_layout(tensors)
+    remaining = iter(operands[len(outs) :])
     arguments = tuple(
         [
             next(remaining) if isinstance(source, Tensor) and source.shape else (_single_value(plan, source, compute),)
@@ -198,10 +198,10 @@ def map_elements(
         tile, vector = square_tile(rows, columns), VECTOR_BYTES // itemsize
         kernel, programs = pointwise_tiled, batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
         extent = integer(rows, vector), integer(columns, _column_vector(shape, axes, vector)), tile.rows, tile.columns
-    plan.launch(kernel, programs, tuple(walked[: len(outs)]), arguments, *extent, *constants, threads=tile.threads)
+    plan.launch(kernel, programs, tuple(operands[: len(outs)]), arguments, *extent, *constants, threads=tile.threads)
 
 
-def walk_together(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Operand]]:
+def joint_layout(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Operand]]:
     """The dimensions on each axis, one axis or three for tiles, and the operands. The first tensor is the output."""
     out, shape = tensors[0], tensors[0].shape
     strides = [broadcast_strides(tensor, shape) for tensor in tensors]
@@ -218,7 +218,7 @@ def walk_together(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Oper
 
 
 def _column_vector(shape: Sequence[int], axes: list[list[int]], vector: int) -> int:
-    """Storing a batch of planes an element at a time is slow enough to repay a kernel for half vectors."""
+    """Storing a batch of images an element at a time is slow enough to repay a kernel for half vectors."""
     if len(axes) == 1 or not axes[0]:
         return vector
     columns = math.prod([shape[dim] for dim in axes[2]])

@@ -45,8 +45,10 @@ def reduce_sum(
     start = locate(row, source[1])
     length = reduced
     if PEEL > 1:
-        _, length, edge, on_edge = peel(start, reduced, PEEL)
-        edges = tl.load(source[0] + start + edge, (row < tl.where(split == 0, kept, 0)) & on_edge, 0)
+        _, length, remainder, in_remainder = peel(start, reduced, PEEL)
+        remainder_values = tl.load(
+            source[0] + start + remainder, (row < tl.where(split == 0, kept, 0)) & in_remainder, 0
+        )
         start = (start + PEEL - 1) // PEEL * PEEL
 
     total = tl.zeros((KEPT, REDUCED), TOTAL)
@@ -57,7 +59,7 @@ def reduce_sum(
 
     result = tl.sum(total, 1, keep_dims=True)
     if PEEL > 1:
-        result += tl.sum(convert(convert(edges, CAST), TOTAL), 1, keep_dims=True)
+        result += tl.sum(convert(convert(remainder_values, CAST), TOTAL), 1, keep_dims=True)
     if divisor is not None:
         result = divide(result, divisor)
     result = convert(result, out[0].dtype.element_ty)

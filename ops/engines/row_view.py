@@ -1,4 +1,4 @@
-"""Tensors seen as matrices whose rows run along one dimension, for kernels that take a stretch of a row at a time.
+"""Tensors seen as matrices whose rows run along one dimension, for kernels that take a chunk of a row at a time.
 
 With PEEL > 1 (see rows.py) a tile has one row, and its columns count from the row's first aligned element.
 """

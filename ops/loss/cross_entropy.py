@@ -48,48 +48,48 @@ def targets_of(labels: tl.tuple, row: tl.tensor, live: tl.tensor, width: tl.tens
 def row_losses(
     x: tl.tuple,
     labels: tl.tuple,
-    peaks: tl.tensor,
+    row_maxima: tl.tensor,
     log_totals: tl.tensor,
     sums: tl.tensor,
     losses: tl.tensor,
-    shares: tl.tensor,
+    partials: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Writes each row's loss, or else each program's share of the total loss and of the total weight."""
-    COMPUTE: tl.constexpr = peaks.dtype.element_ty
+    """Writes each row's loss, or else each program's partial sums of the losses and of the weights."""
+    COMPUTE: tl.constexpr = row_maxima.dtype.element_ty
     program, programs = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX)
     total_loss, total_weight = tl.zeros((BLOCK,), COMPUTE), tl.zeros((BLOCK,), COMPUTE)
     for first in range(program * BLOCK, rows, programs * BLOCK):
         row = first + tl.arange(0, BLOCK).to(INDEX)
         target, counted, weight = targets_of(labels, row, row < rows, width, COMPUTE)
         picked = tl.load(x[0] + offsets(x, (row, target)), counted, 0).to(COMPUTE)
-        loss = (tl.load(log_totals + row, counted, 0) - (picked - tl.load(peaks + row, counted, 0))) * weight
+        loss = (tl.load(log_totals + row, counted, 0) - (picked - tl.load(row_maxima + row, counted, 0))) * weight
         if sums is not None:
             spread = tl.zeros((BLOCK,), COMPUTE)
-            for piece in range(pieces):
-                spread += tl.load(sums + (piece * rows.to(INDEX) + row), counted, 0)
+            for split in range(splits):
+                spread += tl.load(sums + (split * rows.to(INDEX) + row), counted, 0)
             loss = (1 - labels[3]) * loss - divide(labels[3], width) * spread
         if losses is not None:
             tl.store(losses + row, convert(loss, losses.dtype.element_ty), row < rows)
         total_loss += loss
         total_weight += weight
-    if shares is not None:
-        tl.store(shares + program, tl.sum(total_loss))
-        tl.store(shares + programs + program, tl.sum(total_weight))
+    if partials is not None:
+        tl.store(partials + program, tl.sum(total_loss))
+        tl.store(partials + programs + program, tl.sum(total_weight))
 
 
 @jit
 def total_loss(
-    shares: tl.tensor, loss: tl.tensor, total_weight: tl.tensor, count: tl.tensor, SLOTS: tl.constexpr
+    partials: tl.tensor, loss: tl.tensor, total_weight: tl.tensor, count: tl.tensor, SLOTS: tl.constexpr
 ) -> None:
     slot = tl.arange(0, SLOTS)
-    total = tl.sum(tl.load(shares + slot, slot < count, 0))
+    total = tl.sum(tl.load(partials + slot, slot < count, 0))
     if total_weight is not None:
-        divisor = tl.sum(tl.load(shares + count + slot, slot < count, 0))
+        divisor = tl.sum(tl.load(partials + count + slot, slot < count, 0))
         tl.store(total_weight, divisor)
         total = divide(total, divisor)
     tl.store(loss, convert(total, loss.dtype.element_ty))
@@ -148,21 +148,29 @@ def cross_entropy(
     log_p = plan.allocate(x.dtype, x.shape if save else (0,))
     loss = plan.allocate(dtype, target.shape if reduction == NONE else ())
     total_weight = plan.allocate(compute, () if reduction == MEAN else (0,))
-    peaks, log_totals = plan.allocate(compute, (rows,)), plan.allocate(compute, (rows,))
-    wanted = peaks, log_totals, bool(smoothing), labels[2] if smoothing else None
-    sums = softmax_rows(plan, x, None, log_p if save else None, dim, log=True, loss=wanted)
+    row_maxima, log_totals = plan.allocate(compute, (rows,)), plan.allocate(compute, (rows,))
+    outputs = row_maxima, log_totals, bool(smoothing), labels[2] if smoothing else None
+    sums = softmax_rows(plan, x, None, log_p if save else None, dim, log=True, loss=outputs)
 
     programs = min(cdiv(rows, _BLOCK), _MOST_PROGRAMS)
-    shares = None if reduction == NONE else plan.allocate(compute, (2, programs))
+    partials = None if reduction == NONE else plan.allocate(compute, (2, programs))
     plan.launch(
         row_losses,
         programs,
-        *(Matrices.along(dim, x).operands[0], labels, peaks, log_totals, sums, None if shares else loss, shares),
+        *(
+            Matrices.along(dim, x).operands[0],
+            labels,
+            row_maxima,
+            log_totals,
+            sums,
+            None if partials else loss,
+            partials,
+        ),
         *(integer(rows), integer(x.shape[dim]), sums and integer(sums.shape[0])),
         *(_BLOCK, index_type(x, target, weight or x)),
         threads=_BLOCK,
     )
-    if shares:
+    if partials:
         divisor = total_weight if reduction == MEAN else None
-        plan.launch(total_loss, 1, shares, loss, divisor, integer(programs), _MOST_PROGRAMS, threads=128)
+        plan.launch(total_loss, 1, partials, loss, divisor, integer(programs), _MOST_PROGRAMS, threads=128)
     return loss, log_p, total_weight

@@ -25,7 +25,7 @@ from .cross_entropy import EXAMPLE, MEAN, NONE, class_dim, labels_of, targets_of
 def _gradient(
     log_p: tl.tensor, column: tl.tensor, mask: tl.tensor, factors: tl.tuple, labels: tl.tuple, OUT: tl.constexpr
 ) -> tl.tensor:
-    """`factors` is a row's target, then g times: sum(q), the target's own part of q, and s / C."""
+    """`factors` is a row's target, then g times: sum(q), the target's own term of q, and s / C."""
     target, mass, own, even = factors
     q = tl.where(column == target, own, 0)
     if labels[3] is not None:
@@ -50,10 +50,16 @@ def cross_entropy_backward(
     INDEX: tl.constexpr,
 ) -> None:
     OUT: tl.constexpr = d_x[0].dtype.element_ty
-    pieces = tl.cdiv(width, COLUMNS).to(tl.int32)
-    block, piece = (tl.program_id(0) // pieces).to(INDEX), (tl.program_id(0) % pieces).to(INDEX)
-    row, column = block * ROWS + tl.arange(0, ROWS)[:, None], piece * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    head, body, edge, on_edge = row_bounds(block, width, PEEL)
+    column_blocks = tl.cdiv(width, COLUMNS).to(tl.int32)
+    row_block, column_block = (
+        (tl.program_id(0) // column_blocks).to(INDEX),
+        (tl.program_id(0) % column_blocks).to(INDEX),
+    )
+    row, column = (
+        row_block * ROWS + tl.arange(0, ROWS)[:, None],
+        column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :],
+    )
+    head, body, remainder, in_remainder = row_bounds(row_block, width, PEEL)
     live, inside = row < rows, column < body
     values = tl.load(body_pointers(log_p, row, column, PEEL), live & inside, 0)
 
@@ -71,9 +77,13 @@ def cross_entropy_backward(
     gradients = _gradient(values, head + column, inside, factors, labels, OUT)
     tl.store(body_pointers(d_x, row, column, PEEL), gradients, live & inside)
     if PEEL > 1:  # noqa: SIM102 (decided at compile time)
-        if piece == 0:
-            edges = tl.load(body_pointers(log_p, row, edge, 1), on_edge, 0)
-            tl.store(body_pointers(d_x, row, edge, 1), _gradient(edges, edge, on_edge, factors, labels, OUT), on_edge)
+        if column_block == 0:
+            remainder_values = tl.load(body_pointers(log_p, row, remainder, 1), in_remainder, 0)
+            tl.store(
+                body_pointers(d_x, row, remainder, 1),
+                _gradient(remainder_values, remainder, in_remainder, factors, labels, OUT),
+                in_remainder,
+            )
 
 
 def gradient_tile(width: int, itemsize: int, peeled: int, run: int) -> Tile:
@@ -111,11 +121,11 @@ def backward(
     matrices = Matrices.along(class_dim(log_p), log_p, d_x)
     weight_sum = reduce_dims(plan, weight, None, False, compute) if weight and smoothing else None
     tile = gradient_tile(matrices.width, log_p.dtype.itemsize, matrices.peeled, matrices.run)
-    blocks = cdiv(matrices.rows, tile.rows)
-    columns = plan.device.coarsened(tile.columns, tile.rows, lambda side: blocks * cdiv(matrices.width, side))
+    row_blocks = cdiv(matrices.rows, tile.rows)
+    columns = plan.device.coarsened(tile.columns, tile.rows, lambda side: row_blocks * cdiv(matrices.width, side))
     plan.launch(
         cross_entropy_backward,
-        blocks * cdiv(matrices.width, columns),
+        row_blocks * cdiv(matrices.width, columns),
         *(*matrices.operands, operand(grad, dims_of(grad) or ((2, 0),)), labels),
         *(total_weight if reduction == MEAN else None, weight_sum, *matrices.extent),
         *(tile.rows, columns, matrices.peeled, compute, index_type(log_p, grad, target, weight or log_p)),

@@ -1,6 +1,6 @@
-"""Several strided copies in one launch, for ops that assemble their result from boxes of their inputs.
+"""Several strided copies in one launch, for ops that assemble their result from slices of their inputs.
 
-The same stretch of every box is copied at the same time, which suits boxes that interleave in memory, such as the two
+The same chunk of every slice is copied at the same time, which suits slices that interleave in memory, such as the two
 halves of each row.
 """
 
@@ -13,7 +13,7 @@ from ..core.addressing import Dims, cdiv, index_type, merge, offsets
 from ..core.dtypes import convert
 from ..core.language import jit, tl
 from ..core.plan import VECTOR_BYTES, Decline, Operand, Plan, Tensor, integer
-from ..engines.pointwise import Tile, walk_together
+from ..engines.pointwise import Tile, joint_layout
 from .copy import as_moved, copy_elements
 
 MAX_SLICES = 8
@@ -21,35 +21,35 @@ MAX_SLICES = 8
 
 
 @jit
-def _copy_stretch(box: tl.tuple, index: tl.tensor, mask: tl.tensor) -> None:
-    values = tl.load(box[1][0] + offsets(box[1], (index + box[3],)), mask)
-    tl.store(box[0][0] + offsets(box[0], (index,)), convert(values, box[0][0].dtype.element_ty), mask)
+def _copy_chunk(slice_: tl.tuple, index: tl.tensor, mask: tl.tensor) -> None:
+    values = tl.load(slice_[1][0] + offsets(slice_[1], (index + slice_[3],)), mask)
+    tl.store(slice_[0][0] + offsets(slice_[0], (index,)), convert(values, slice_[0][0].dtype.element_ty), mask)
 
 
 @jit
-def multi_copy(boxes: tl.tuple, shared: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
-    """A box is (target, source, the number of elements, how many of the source's to skip, whether they end mid-vector).
+def multi_copy(slices: tl.tuple, shared: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
+    """A slice is (target, source, its length, how many of the source's to skip, whether they end mid-vector).
 
-    A stretch is `shared` by a program for each box, or by just one.
+    A chunk is `shared` by a program for each slice, or by just one.
     """
     start = (tl.program_id(0) // shared).to(INDEX) * BLOCK
     index = start + tl.arange(0, BLOCK)
-    for i in tl.static_range(len(boxes)):
-        if (start < boxes[i][2]) & ((shared == 1) | (tl.program_id(0) % shared == i)):
+    for i in tl.static_range(len(slices)):
+        if (start < slices[i][2]) & ((shared == 1) | (tl.program_id(0) % shared == i)):
             # A mask that may end within a vector would cost every program its vector loads.
-            if boxes[i][4] and start + BLOCK <= boxes[i][2]:
-                _copy_stretch(boxes[i], index, None)
+            if slices[i][4] and start + BLOCK <= slices[i][2]:
+                _copy_chunk(slices[i], index, None)
             else:
-                _copy_stretch(boxes[i], index, index < boxes[i][2])
+                _copy_chunk(slices[i], index, index < slices[i][2])
 
 
 def slice_tile(itemsize: int) -> Tile:
-    """One vector for each thread. Longer stretches measured slower."""
+    """One vector for each thread. Longer chunks measured slower."""
     return Tile(1, 128 * VECTOR_BYTES // itemsize, 128)
 
 
 def decline_slivers(targets: Sequence[Tensor]) -> None:
-    """Boxes that interleave every few elements write each sector in several goes, which shows on a large result."""
+    """Slices that interleave every few elements write each sector in several goes, which shows on a large result."""
     runs = [next((size for size, stride in dims if stride == 1), 1) for dims in map(_by_stride, targets)]
     itemsize = targets[0].dtype.itemsize
     longest = max(runs) * itemsize
@@ -62,29 +62,29 @@ def _by_stride(tensor: Tensor) -> Dims:
 
 
 def copy_slices(plan: Plan, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """Copy each (target, source), which have one shape. A box that is transposed gets a tiled launch of its own."""
-    boxes = []
+    """Copy each (target, source), which have one shape. A slice that is transposed gets a tiled launch of its own."""
+    slices = []
     for target, source in pairs:
-        axes, (into, out_of) = walk_together(as_moved(target, source))
+        axes, (into, out_of) = joint_layout(as_moved(target, source))
         if len(axes) > 1 or len(pairs) == 1:
             copy_elements(plan, target, source)
         else:
-            boxes.append((into, out_of, 0))
-    for first in range(0, len(boxes), MAX_SLICES):
-        launch_slices(plan, boxes[first : first + MAX_SLICES])
+            slices.append((into, out_of, 0))
+    for first in range(0, len(slices), MAX_SLICES):
+        launch_slices(plan, slices[first : first + MAX_SLICES])
 
 
-def launch_slices(plan: Plan, boxes: Sequence[tuple[Operand, Operand, Any]]) -> None:
+def launch_slices(plan: Plan, slices: Sequence[tuple[Operand, Operand, Any]]) -> None:
     """Each is (target, source, how many of the source's elements to skip)."""
-    tensors = [side.tensor for box in boxes for side in box[:2]]
+    tensors = [side.tensor for slice_ in slices for side in slice_[:2]]
     narrowest = max(tensors, key=lambda tensor: tensor.vector)
-    tile, counts = slice_tile(narrowest.dtype.itemsize), [box[0].tensor.numel for box in boxes]
+    tile, counts = slice_tile(narrowest.dtype.itemsize), [slice_[0].tensor.numel for slice_ in slices]
     arguments = [
         (target, source, integer(count, narrowest.vector), skip, count % narrowest.vector > 0)
-        for (target, source, skip), count in zip(boxes, counts, strict=True)
+        for (target, source, skip), count in zip(slices, counts, strict=True)
     ]
-    # Among boxes of unlike sizes, most programs of the smaller ones would start only to find nothing to do.
-    shared = len(boxes) if 2 * min(counts) > max(counts) else 1
+    # Among slices of unlike sizes, most programs of the smaller ones would start only to find nothing to do.
+    shared = len(slices) if 2 * min(counts) > max(counts) else 1
     block = plan.device.coarsened(tile.columns, 1, lambda side: cdiv(max(counts), side) * shared)
     programs, extent = cdiv(max(counts), block) * shared, (integer(shared), block, index_type(*tensors))
     plan.launch(multi_copy, programs, tuple(arguments), *extent, threads=tile.threads)

@@ -1,4 +1,4 @@
-"""`roll` in one pass: each rolled dimension cuts the tensor in two, and every box is copied to its new place."""
+"""`roll` in one pass: each rolled dimension cuts the tensor in two, and every slice is copied to its new place."""
 
 from collections.abc import Sequence
 
@@ -46,8 +46,8 @@ def _roll_flattened(plan: Plan, x: Tensor, shift: int) -> Tensor:
     out = plan.allocate(x.dtype, x.shape)
     target, source = as_moved(out.view((x.numel,), (1,)), x)
     whole, rest = operand(source, dims_of(source)), x.numel - shift
-    stretches = (target.narrow(0, shift, rest), 0), (target.narrow(0, 0, shift), integer(rest, x.vector))
-    launch_slices(plan, [(operand(part, ((part.numel, 1),)), whole, skip) for part, skip in stretches if part.numel])
+    halves = (target.narrow(0, shift, rest), 0), (target.narrow(0, 0, shift), integer(rest, x.vector))
+    launch_slices(plan, [(operand(half, ((half.numel, 1),)), whole, skip) for half, skip in halves if half.numel])
     return out
 
 

@@ -1,4 +1,4 @@
-"""The smooth activations, each as a Triton function from (x, a, b) to its value and its slope.
+"""The smooth activations, each as a Triton function from (x, a, b) to its value and its derivative.
 
 All are x times a gate. With s the logistic function, the gate of SiLU and of quick-GELU is s(a x). That of tanh-GELU is
 written as s(a x + b x^3), which is cheaper than 1 + tanh and cancels nothing for negative x. GELU's own is the normal

@@ -25,14 +25,14 @@ from .terms import record_row, result, term, weighted
 
 
 @jit
-def _row_max(values: tl.tuple, PEEL: tl.constexpr) -> tl.tensor:
+def _max_of_rows(values: tl.tuple, PEEL: tl.constexpr) -> tl.tensor:
     alike = values[0]
     for i in tl.static_range(1, len(values) - (PEEL > 1)):
         alike = tl.maximum(alike, values[i])
-    peak = tl.max(alike, 1, keep_dims=True)
+    row_max = tl.max(alike, 1, keep_dims=True)
     if PEEL > 1:
-        peak = tl.maximum(peak, tl.max(values[len(values) - 1], 1, keep_dims=True))
-    return peak
+        row_max = tl.maximum(row_max, tl.max(values[len(values) - 1], 1, keep_dims=True))
+    return row_max
 
 
 @jit
@@ -45,31 +45,35 @@ def row_softmax(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     PEEL: tl.constexpr,
     MODE: tl.tuple,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(INDEX)
-    parts = column_subtiles(program, width, COLUMNS, PARTS, PEEL)
+    subtiles = column_subtiles(program, width, COLUMNS, SUBTILES, PEEL)
     row = first_row(program, ROWS, PEEL) + tl.arange(0, ROWS)[:, None] * PEEL
     live = row < rows
-    values = load_subtiles(x, load_remainder(x, row, rows, parts, PEEL), row, live, parts, PEEL, COMPUTE)
-    outputs, peak = values, 0
+    values = load_subtiles(x, load_remainder(x, row, rows, subtiles, PEEL), row, live, subtiles, PEEL, COMPUTE)
+    outputs, row_max = values, 0
     if saved is not None:
-        outputs = load_subtiles(saved, load_remainder(saved, row, rows, parts, PEEL), row, live, parts, PEEL, COMPUTE)
+        outputs = load_subtiles(
+            saved, load_remainder(saved, row, rows, subtiles, PEEL), row, live, subtiles, PEEL, COMPUTE
+        )
     if not MODE[0]:
-        values = [tl.where(parts[i][1], values[i], -float("inf")) for i in PARTS]
-        peak = _row_max(values, PEEL)
-    total = row_sum([term(values[i], outputs[i], peak, MODE) for i in PARTS])
-    results = [result(values[i], outputs[i], peak, total, MODE) for i in PARTS]
+        values = [tl.where(subtiles[i][1], values[i], -float("inf")) for i in SUBTILES]
+        row_max = _max_of_rows(values, PEEL)
+    total = row_sum([term(values[i], outputs[i], row_max, MODE) for i in SUBTILES])
+    results = [result(values[i], outputs[i], row_max, total, MODE) for i in SUBTILES]
     if out is not None:
-        for i in tl.static_range(len(PARTS)):
-            store_subtile(out, results[i], row, live, parts, i, PEEL)
-    record_row(loss, row, live, peak, total)
+        for i in tl.static_range(len(SUBTILES)):
+            store_subtile(out, results[i], row, live, subtiles, i, PEEL)
+    record_row(loss, row, live, row_max, total)
     if loss[2] is not None:
-        tl.store(loss[2] + row, row_sum([weighted(loss, results[i], parts[i][0], parts[i][1]) for i in PARTS]), live)
+        tl.store(
+            loss[2] + row, row_sum([weighted(loss, results[i], subtiles[i][0], subtiles[i][1]) for i in SUBTILES]), live
+        )
 
 
 @cached
@@ -77,7 +81,7 @@ def softmax_tile(width: int, itemsize: int, operands: int, peeled: int, run: int
     """None if the rows do not fit in registers. The arguments are as in `Matrices`."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
     if run > 1 and width <= 16 and not small:
-        # A part for each column gives each thread whole rows, and nothing is summed across threads.
+        # A subtile for each column gives each thread whole rows, and nothing is summed across threads.
         return RowTile(128 * min(vector, 32 // columns), 1, 128, width)
     if run > 1:
         rows = max(min(run, 64 // itemsize), 2048 // columns)
@@ -91,8 +95,8 @@ def softmax_tile(width: int, itemsize: int, operands: int, peeled: int, run: int
     if width % vector and peeled == 1 and 16 < width <= 256:
         # Without vector loads a row would spread over many threads, and summing across threads takes the time.
         lanes = 8 if width <= 32 else 16 if width <= 128 else 32
-        parts = cdiv(width, lanes)
-        return RowTile(128 // lanes * (2 if parts <= 4 else 1), lanes, 128, parts)
+        subtiles = cdiv(width, lanes)
+        return RowTile(128 // lanes * (2 if subtiles <= 4 else 1), lanes, 128, subtiles)
     threads = min(512, max(64, power_of_two(cdiv(width, 3 * vector))))
     return spanning(max(1, 2 * vector * threads // columns), width, threads, vector)
 
@@ -108,7 +112,7 @@ def softmax_rows(
 ) -> Tensor | None:
     """One pass along `dim`: the backward one if the forward result is `saved`.
 
-    `loss` is (max, log(total), whether to sum the results, class weights). Those sums are returned, as (pieces, rows).
+    `loss` is (max, log(total), whether to sum the results, class weights). Those sums are returned, as (splits, rows).
     """
     saved_is_read = saved is not None
     matrices = Matrices.along(dim, x, saved, out)

@@ -1,7 +1,8 @@
-"""Softmax and its kin on rows too wide for registers. Each piece of a row is read twice, once from cache.
+"""Softmax and its kin on rows too wide for registers. Each split of a row is read twice, once from cache.
 
-A stretch of a row is summed up by a pair: its peak, and the total of its terms about that peak. Peaks start at the
-lowest finite number, so that a stretch of -inf needs no special case. In a backward pass they are all zero.
+This is online softmax: a chunk of a row is summed up by a pair, its maximum and the total of its terms about that
+maximum. Maxima start at the lowest finite number, so that a chunk of -inf needs no special case. In a backward pass
+they are all zero.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from ..engines.split_rows import SplitTile, allocate_workspace, exchange, nothin
 from .terms import decay, record_row, result, term, weighted
 
 _WHOLE = 2**40
-"""Steps in a piece that is its whole row."""
+"""Steps in a split that is its whole row."""
 
 
 @jit
@@ -50,28 +51,28 @@ def _load(
 
 
 @jit
-def _absorbed(peaks: tl.tensor, totals: tl.tensor, loaded: tl.tuple, MODE: tl.tuple) -> tl.tuple:
+def _absorbed(maxima: tl.tensor, totals: tl.tensor, loaded: tl.tuple, MODE: tl.tuple) -> tl.tuple:
     """Each lane's pair, after these further elements."""
     if not MODE[0]:
-        before = peaks
+        before = maxima
         for i in tl.static_range(len(loaded)):
-            peaks = tl.maximum(peaks, loaded[i][0])
-        totals *= decay(before - peaks, MODE[2])
-    terms = term(loaded[0][0], loaded[0][1], peaks, MODE)
+            maxima = tl.maximum(maxima, loaded[i][0])
+        totals *= decay(before - maxima, MODE[2])
+    terms = term(loaded[0][0], loaded[0][1], maxima, MODE)
     for i in tl.static_range(1, len(loaded)):
-        terms += term(loaded[i][0], loaded[i][1], peaks, MODE)
-    return peaks, totals + terms
+        terms += term(loaded[i][0], loaded[i][1], maxima, MODE)
+    return maxima, totals + terms
 
 
 @jit
-def _pooled(peaks: tl.tensor, totals: tl.tensor, MODE: tl.tuple) -> tl.tuple:
+def _pooled(maxima: tl.tensor, totals: tl.tensor, MODE: tl.tuple) -> tl.tuple:
     """The pair of each row, from those of its lanes. A single row's is two scalars, which any tile can use as is."""
     AXIS: tl.constexpr = 1 if len(totals.shape) == 2 and totals.shape[0] > 1 else None
-    peak = tl.zeros((), peaks.dtype)
+    row_max = tl.zeros((), maxima.dtype)
     if not MODE[0]:
-        peak = tl.max(peaks, AXIS, keep_dims=AXIS is not None)
-        totals *= decay(peaks - peak, MODE[2])
-    return peak, tl.sum(totals, AXIS, keep_dims=AXIS is not None)
+        row_max = tl.max(maxima, AXIS, keep_dims=AXIS is not None)
+        totals *= decay(maxima - row_max, MODE[2])
+    return row_max, tl.sum(totals, AXIS, keep_dims=AXIS is not None)
 
 
 @jit
@@ -82,21 +83,21 @@ def _measured(
     start: tl.tensor,
     stop: tl.tensor,
     LANES: tl.constexpr,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     PEEL: tl.constexpr,
     MODE: tl.tuple,
     COMPUTE: tl.constexpr,
     POLICY: tl.constexpr,
 ) -> tl.tuple:
-    """A step comes in PARTS that share their LANES, and so share the work of moving the peaks."""
-    peaks, totals = _lowest((row.shape[0], LANES), MODE[0], COMPUTE), tl.zeros((row.shape[0], LANES), COMPUTE)
-    for first in range(start, stop, LANES * len(PARTS)):
-        columns = [first + i * LANES + tl.arange(0, LANES)[None, :].to(row.dtype) for i in PARTS]
+    """A step comes in SUBTILES that share their LANES, and so share the work of rescaling to a new maximum."""
+    maxima, totals = _lowest((row.shape[0], LANES), MODE[0], COMPUTE), tl.zeros((row.shape[0], LANES), COMPUTE)
+    for first in range(start, stop, LANES * len(SUBTILES)):
+        columns = [first + i * LANES + tl.arange(0, LANES)[None, :].to(row.dtype) for i in SUBTILES]
         loaded = [
             _load(sources, row, column, live & (column < stop), PEEL, MODE, COMPUTE, POLICY) for column in columns
         ]
-        peaks, totals = _absorbed(peaks, totals, loaded, MODE)
-    return _pooled(peaks, totals, MODE)
+        maxima, totals = _absorbed(maxima, totals, loaded, MODE)
+    return _pooled(maxima, totals, MODE)
 
 
 @jit
@@ -113,75 +114,80 @@ def split_softmax(
     saved: tl.tuple,
     out: tl.tuple,
     loss: tl.tuple,
-    board: tl.tuple,
+    workspace: tl.tuple,
     rows: tl.tensor,
     width: tl.tensor,
     length: tl.tensor,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     SLOTS: tl.constexpr,
     PEEL: tl.constexpr,
     MODE: tl.tuple,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program for each piece, of this `length`, of ROWS rows. With a `board` or PEEL, that is one row."""
+    """One program for each split, of this `length`, of ROWS rows. With a `workspace` or PEEL, that is one row."""
     SUMS: tl.constexpr = loss[2] is not None
     AGAIN: tl.constexpr = out is not None or SUMS
     POLICY: tl.constexpr = "evict_last" if AGAIN else "evict_first"
-    sources, pieces = (x, saved), tl.cdiv(width, length).to(tl.int32)
-    block, own = (tl.program_id(0) // pieces).to(INDEX), tl.program_id(0) % pieces
+    sources, splits = (x, saved), tl.cdiv(width, length).to(tl.int32)
+    block, own = (tl.program_id(0) // splits).to(INDEX), tl.program_id(0) % splits
     row = block * ROWS + tl.arange(0, ROWS)[:, None]
     live = row < rows if ROWS > 1 else tl.full((1, 1), True, tl.int1)
-    head, body, edge, on_edge = row_bounds(block, width, PEEL)
+    head, body, remainder, in_remainder = row_bounds(block, width, PEEL)
     if PEEL > 1:
-        edges = _load(sources, row, edge, on_edge, 1, MODE, COMPUTE, "")
+        remainder_values = _load(sources, row, remainder, in_remainder, 1, MODE, COMPUTE, "")
 
-    if board is None:
-        peak, total = _measured(sources, row, live, 0, body, LANES, PARTS, PEEL, MODE, COMPUTE, POLICY)
+    if workspace is None:
+        row_max, total = _measured(sources, row, live, 0, body, LANES, SUBTILES, PEEL, MODE, COMPUTE, POLICY)
     else:
-        piece, known = own, nothing_known(board, pieces, SLOTS)
-        while piece < pieces:
-            skipped = piece.to(INDEX) * length
+        split, known = own, nothing_known(workspace, splits, SLOTS)
+        while split < splits:
+            skipped = split.to(INDEX) * length
             end = tl.minimum(skipped + length, body)
-            top, mass = _measured(sources, row, live, skipped, end, LANES, PARTS, PEEL, MODE, COMPUTE, POLICY)
-            piece, known = exchange(board, known, block, pieces, own, piece, top, mass)
-        peaks = tl.where(tl.arange(0, SLOTS) < pieces, known[0].to(COMPUTE, bitcast=True), -float("inf"))
-        peak, total = _pooled(peaks, known[1].to(COMPUTE, bitcast=True), MODE)
+            split_max, split_total = _measured(
+                sources, row, live, skipped, end, LANES, SUBTILES, PEEL, MODE, COMPUTE, POLICY
+            )
+            split, known = exchange(workspace, known, block, splits, own, split, split_max, split_total)
+        maxima = tl.where(tl.arange(0, SLOTS) < splits, known[0].to(COMPUTE, bitcast=True), -float("inf"))
+        row_max, total = _pooled(maxima, known[1].to(COMPUTE, bitcast=True), MODE)
     if PEEL > 1:
-        # The edge's first lane takes the body along.
-        peaks, totals = tl.full(edge.shape, peak, COMPUTE), tl.where(tl.arange(0, 2 * PEEL)[None, :] == 0, total, 0)
-        peaks, totals = _absorbed(peaks, totals, (edges,), MODE)
-        peak, total = _pooled(peaks, totals, MODE)
-    record_row(loss, row, live & (own == 0), peak, total)
+        # The remainder's first lane takes the body along.
+        maxima, totals = (
+            tl.full(remainder.shape, row_max, COMPUTE),
+            tl.where(tl.arange(0, 2 * PEEL)[None, :] == 0, total, 0),
+        )
+        maxima, totals = _absorbed(maxima, totals, (remainder_values,), MODE)
+        row_max, total = _pooled(maxima, totals, MODE)
+    record_row(loss, row, live & (own == 0), row_max, total)
 
     if AGAIN:
-        COLUMNS: tl.constexpr = LANES * len(PARTS)
+        COLUMNS: tl.constexpr = LANES * len(SUBTILES)
         start, sums = own.to(INDEX) * length, tl.zeros((ROWS, 1), COMPUTE)
         steps = tl.cdiv(tl.minimum(length, body - start), COLUMNS)
         for step in range(steps):
-            # Backwards, since the end of the piece was read last.
+            # Backwards, since the end of the split was read last.
             column = start + (steps - 1 - step) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
             value, output = _load(sources, row, column, live & (column < body), PEEL, MODE, COMPUTE, "evict_first")
-            values = result(value, output, peak, total, MODE)
+            values = result(value, output, row_max, total, MODE)
             if out is not None:
                 _store(out, row, column, values, live & (column < body), PEEL)
             if SUMS:
                 sums += tl.sum(weighted(loss, values, head + column, column < body), 1, keep_dims=True)
         if PEEL > 1:
-            on_edge &= own == 0
-            at_edge = result(edges[0], edges[1], peak, total, MODE)
+            in_remainder &= own == 0
+            remainder_results = result(remainder_values[0], remainder_values[1], row_max, total, MODE)
             if out is not None:
-                _store(out, row, edge, at_edge, on_edge, 1)
+                _store(out, row, remainder, remainder_results, in_remainder, 1)
             if SUMS:
-                sums += tl.sum(weighted(loss, at_edge, edge, on_edge), 1, keep_dims=True)
+                sums += tl.sum(weighted(loss, remainder_results, remainder, in_remainder), 1, keep_dims=True)
         if SUMS:
             tl.store(loss[2] + (own.to(INDEX) * rows + row), sums, live)
 
 
 def stream_tile(device: Device, rows: int, width: int, itemsize: int, operands: int, again: bool) -> SplitTile:
-    """Rows that are read `again` come in small pieces, which keeps what is in flight within the cache."""
+    """Rows that are read `again` come in small splits, which keeps what is in flight within the cache."""
     if rows >= 2 * device.multiprocessors and operands == 1 and (not again or width * itemsize <= 2**16):
         return SplitTile(256, 16 // max(2, itemsize), _WHOLE)
     return SplitTile(128, 4 // operands, 2)
@@ -201,14 +207,14 @@ def stream_rows(
     lanes = tile.threads * x.vector // together
     step = lanes * tile.vectors
     steps = cdiv(width, step)
-    # Pieces of equal length wait least for each other.
+    # Splits of equal length wait least for each other.
     length = step * cdiv(steps, 1 if together > 1 else min(cdiv(steps, tile.steps), tile.most_splits(device, rows)))
-    pieces = cdiv(width, length)
-    sums = plan.allocate(compute, (pieces, rows)) if summed else None
+    splits = cdiv(width, length)
+    sums = plan.allocate(compute, (splits, rows)) if summed else None
     plan.launch(
         split_softmax,
-        cdiv(rows, together) * pieces,
-        *(*matrices.operands, (loss[0], loss[1], sums, loss[3]), allocate_workspace(plan, x, rows, pieces)),
+        cdiv(rows, together) * splits,
+        *(*matrices.operands, (loss[0], loss[1], sums, loss[3]), allocate_workspace(plan, x, rows, splits)),
         *(*matrices.extent, integer(length, max(x.vector, matrices.peeled))),
         *(together, lanes, tuple(range(tile.vectors)), tile.slots(device), matrices.peeled),
         *(mode, compute, index),

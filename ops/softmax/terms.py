@@ -9,7 +9,7 @@ With d = x - max(x), the forward result y and the upstream gradient g:
     log_softmax backward     g           g - exp(y) * total
 
 A kernel's `loss` argument is what cross entropy needs of each row: (max, log(total), sums, class weights). `sums` takes
-the weighted sum of the results for each piece of each row. Those not needed are None.
+the weighted sum of the results for each split of each row. Those not needed are None.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ def decay(d: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def term(value: tl.tensor, saved: tl.tensor, peak: tl.tensor, MODE: tl.tuple) -> tl.tensor:
+def term(value: tl.tensor, saved: tl.tensor, row_max: tl.tensor, MODE: tl.tuple) -> tl.tensor:
     """MODE is (BACKWARD, LOG, HALF). `value` is x or g, and `saved` is y."""
     if not MODE[0]:
-        return decay(value - peak, MODE[2])
+        return decay(value - row_max, MODE[2])
     elif MODE[1]:
         return value
     else:
@@ -38,21 +38,21 @@ def term(value: tl.tensor, saved: tl.tensor, peak: tl.tensor, MODE: tl.tuple) ->
 
 
 @jit
-def result(value: tl.tensor, saved: tl.tensor, peak: tl.tensor, total: tl.tensor, MODE: tl.tuple) -> tl.tensor:
+def result(value: tl.tensor, saved: tl.tensor, row_max: tl.tensor, total: tl.tensor, MODE: tl.tuple) -> tl.tensor:
     if MODE[0] and MODE[1]:
         return value - decay(saved, MODE[2]) * total
     elif MODE[0]:
         return saved * (value - total)
     elif MODE[1]:
-        return value - peak - tl.log(total)
+        return value - row_max - tl.log(total)
     else:
-        return decay(value - peak, MODE[2]) * (1 / total if MODE[2] else divide(tl.full((), 1, total.dtype), total))
+        return decay(value - row_max, MODE[2]) * (1 / total if MODE[2] else divide(tl.full((), 1, total.dtype), total))
 
 
 @jit
-def record_row(loss: tl.tuple, row: tl.tensor, live: tl.tensor, peak: tl.tensor, total: tl.tensor) -> None:
+def record_row(loss: tl.tuple, row: tl.tensor, live: tl.tensor, row_max: tl.tensor, total: tl.tensor) -> None:
     if loss[0] is not None:
-        tl.store(loss[0] + row, peak, live)
+        tl.store(loss[0] + row, row_max, live)
         tl.store(loss[1] + row, tl.log(total), live)
 
 
