@@ -16,8 +16,9 @@ from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
 from tests.benchmark.tables import summary
 
 PAGE = ROOT / "docs" / "benchmarks.md"
-PYTEST = [sys.executable, "-m", "pytest", "tests/benchmark", "-q", "--tb=short", "--benchmark-quiet"]
-PYTEST += ["--ignore=tests/benchmark/models"]  # those tests check the model benchmark, and measure nothing
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--benchmark-quiet"]
+# The other tests in models/ check the model benchmark, and measure nothing.
+PYTEST += ["tests/benchmark/base_op", "tests/benchmark/models/test_decode.py"]
 
 
 def parse_options():

@@ -13,7 +13,7 @@ import triton.language as tl
 import xpu_extension
 from xpu_extension import StrictError, extend
 
-ROOT = pathlib.Path(__file__).parents[2]
+ROOT = pathlib.Path(__file__).parents[3]
 pytestmark = pytest.mark.usefixtures("each_launcher", "registry")
 
 

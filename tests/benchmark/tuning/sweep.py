@@ -1,4 +1,4 @@
-"""Times candidate tiles for the planners' heuristics: `python -m tests.benchmark.sweep [PATTERN]`.
+"""Times candidate tiles for the planners' heuristics: `python -m tests.benchmark.tuning.sweep [PATTERN]`.
 
 A candidate stands in for one heuristic function. All are compiled in parallel, then timed one at a time.
 """
@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import xpu_extension
-from tests.benchmark import candidates, model_candidates, timing
+from tests.benchmark import timing
+from tests.benchmark.tuning import candidates, model_candidates
 from tests.plans import H100, variants_of
 from xpu_extension._base.progress import status
 from xpu_extension._compat.triton_api import compile_variant

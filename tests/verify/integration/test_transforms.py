@@ -10,8 +10,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from tests.verify.accuracy import assert_accurate
 from tests.verify.compare import assert_identical
+from tests.verify.dispatch.test_modes import deterministic
 from tests.verify.small_model import BACKWARD, EVERYTHING, FORWARD, assert_served, build, check_model, step
-from tests.verify.test_modes import deterministic
 
 # Autograd differentiates a norm's backward pass through other ops, and torch.func always asks it to.
 FUNC_BACKWARD = ("_softmax_backward_data", "_log_softmax_backward_data")

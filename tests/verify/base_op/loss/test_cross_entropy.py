@@ -24,10 +24,10 @@ from tests.verify.cases.cross_entropy import (
     ignoring,
 )
 from tests.verify.compare import Case, assert_identical, check, each, error_of
+from tests.verify.dispatch.test_shortcuts import Watching, on_another_thread
 from tests.verify.fresh_process import run_in_fresh_process
 from tests.verify.inputs import DENSE, Input, replicate
 from tests.verify.reference import moved
-from tests.verify.test_shortcuts import Watching, on_another_thread
 from xpu_extension._custom_ops.cross_entropy import CrossEntropy
 
 ROWS, CLASSES = SMALL

@@ -12,7 +12,7 @@ import torch
 from tests.benchmark.cases import CASES as BENCHMARKS
 from tests.plans import variants_of
 from tests.verify.cases import CASES
-from tests.verify.test_exchange import WIDE
+from tests.verify.ops.test_exchange import WIDE
 from xpu_extension import ops
 from xpu_extension._compat.triton_api import compile_variant
 from xpu_extension._compat.triton_stages import triton_target

@@ -4,9 +4,9 @@ import itertools
 
 from tests.benchmark import fused_cases
 from tests.benchmark import model_cases as cases
-from tests.benchmark.candidates import Sweep, matrix, row_tiles
 from tests.benchmark.case import DTYPES, bf16, fp32
 from tests.benchmark.cases import sum_case
+from tests.benchmark.tuning.candidates import Sweep, matrix, row_tiles
 from xpu_extension.ops.core.addressing import cdiv
 from xpu_extension.ops.engines import pointwise, reduction
 from xpu_extension.ops.engines.pointwise import Tile

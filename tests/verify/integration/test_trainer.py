@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.padded_text import pad_to_longest, random_examples
+from tests.verify.integration.test_training import LAYER_NORM, LOSS_TOLERANCE, WIDTH
 from tests.verify.small_model import assert_served
-from tests.verify.test_training import LAYER_NORM, LOSS_TOLERANCE, WIDTH
 
 STEPS, SAVED_AT, BATCH, ACCUMULATION, MAX_NORM = 4, 2, 2, 2, 0.5
 

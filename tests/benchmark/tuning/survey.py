@@ -1,6 +1,6 @@
 """Times random shapes of every op against eager, to find inputs that a heuristic serves badly.
 
-Run `python -m tests.benchmark.survey`. It prints the cases from the worst to the best.
+Run `python -m tests.benchmark.tuning.survey`. It prints the cases from the worst to the best.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch
 import xpu_extension
 from tests.benchmark import cases, model_cases, timing
 from tests.benchmark.case import Operand
-from tests.benchmark.sweep import compile_in_parallel, device_and_target
+from tests.benchmark.tuning.sweep import compile_in_parallel, device_and_target
 from tests.plans import variants_of
 from xpu_extension._base.progress import status
 from xpu_extension.ops.core.plan import Decline
