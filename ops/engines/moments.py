@@ -74,7 +74,7 @@ def standardise(
     width: tl.tensor,
     per_column: tl.tensor,
     eps: tl.tensor,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     CENTRE: tl.constexpr,
     REFINE: tl.constexpr,
 ) -> tl.tuple:
@@ -82,7 +82,7 @@ def standardise(
     mean = 0
     if CENTRE:
         mean = _quotient(row_sum(values), width, per_column)
-        values = [tl.where(masks[i], values[i] - mean, 0) for i in PARTS]
+        values = [tl.where(masks[i], values[i] - mean, 0) for i in SUBTILES]
     variance = row_sum([value * value for value in values]) * per_column
     if CENTRE and REFINE:
         residue, variance = _refined(mean, _quotient(row_sum(values), width, per_column), variance)
@@ -108,20 +108,20 @@ def streamed(
     start: tl.tensor,
     length: tl.tensor,
     LANES: tl.constexpr,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     CENTRE: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> tl.tuple:
-    """The mean and variance of a stretch of a row, about zero unless it may CENTRE.
+    """The mean and variance of a chunk of a row, about zero unless it may CENTRE.
 
     Each lane sums deviations from one of its own elements, so that what cancels is bounded by how few those are.
-    A step comes in PARTS that share their LANES, which leaves the registers to loads in flight.
+    A step comes in SUBTILES that share their LANES, which leaves the registers to loads in flight.
     """
-    COLUMNS: tl.constexpr = LANES * len(PARTS)
+    COLUMNS: tl.constexpr = LANES * len(SUBTILES)
     lane = tl.arange(0, LANES)
     pivots, sums, squares = tl.zeros((LANES,), COMPUTE), tl.zeros((LANES,), COMPUTE), tl.zeros((LANES,), COMPUTE)
     for first in range(0, length, COLUMNS):
-        indices = [first + i * LANES + lane for i in PARTS]
+        indices = [first + i * LANES + lane for i in SUBTILES]
         values = [
             tl.load(x[0] + offsets(x, (row, start + index)), index < length, 0, eviction_policy="evict_last")
             for index in indices
@@ -129,10 +129,10 @@ def streamed(
         if CENTRE:
             # The last one loaded. With the first, the compiler would put off the other loads to save registers.
             last = values[0]
-            for i in tl.static_range(1, len(PARTS)):
+            for i in tl.static_range(1, len(SUBTILES)):
                 last = tl.where(indices[i] < length, values[i], last)
             pivots = tl.where(first == 0, last.to(COMPUTE), pivots)
-        for i in tl.static_range(len(PARTS)):
+        for i in tl.static_range(len(SUBTILES)):
             deviations = values[i].to(COMPUTE)
             if CENTRE:
                 deviations = tl.where(indices[i] < length, deviations - pivots, 0)

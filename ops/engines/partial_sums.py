@@ -1,4 +1,4 @@
-"""Sums to which every program adds: each writes its share, and a small second launch adds those in a fixed order."""
+"""Sums over all programs: each writes a partial sum, and a small second launch adds those in a fixed order."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from .rows import RowTile
 
 
 @jit
-def store_partials(shares: tl.tensor, sums: tl.tuple, parts: tl.tuple) -> None:
-    for i in tl.static_range(len(parts)):
-        total = convert(tl.sum(sums[i], 0, keep_dims=True), shares.dtype.element_ty)
-        tl.store(shares + parts[i][0], total, parts[i][1])
+def store_partials(partials: tl.tensor, sums: tl.tuple, subtiles: tl.tuple) -> None:
+    for i in tl.static_range(len(subtiles)):
+        total = convert(tl.sum(sums[i], 0, keep_dims=True), partials.dtype.element_ty)
+        tl.store(partials + subtiles[i][0], total, subtiles[i][1])
 
 
 @jit
 def add_partials(
-    shares: tl.tuple,
+    partials: tl.tuple,
     outputs: tl.tuple,
     count: tl.tensor,
     width: tl.tensor,
@@ -32,18 +32,18 @@ def add_partials(
 ) -> None:
     """Column sums of several matrices in one launch."""
     column = tl.program_id(0).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    totals = [tl.zeros((COUNT, COLUMNS), matrix.dtype.element_ty) for matrix in shares]
+    totals = [tl.zeros((COUNT, COLUMNS), matrix.dtype.element_ty) for matrix in partials]
     for first in range(0, count, COUNT):
         row = first + tl.arange(0, COUNT)[:, None].to(INDEX)
         live = (row < count) & (column < width)
-        totals = [totals[i] + tl.load(shares[i] + (row * width + column), live, 0) for i in WHICH]
+        totals = [totals[i] + tl.load(partials[i] + (row * width + column), live, 0) for i in WHICH]
     for i in tl.static_range(len(outputs)):
         store_partials(outputs[i], (totals[i],), ((column, column < width),))
 
 
 @cached
 def partials_tile(device: Device, width: int) -> RowTile:
-    """About one program for each multiprocessor, with most of its shares in one load."""
+    """About one program for each multiprocessor, with most of its partial sums in one load."""
     columns = min(1024, max(8, power_of_two(cdiv(width, device.multiprocessors))))
     return RowTile(min(256, 4096 // columns), columns, 256)
 
@@ -52,13 +52,13 @@ def partial_sum_programs(x: Tensor, programs: int, steps: int, outputs: Sequence
     """How many share the `steps`: more than `programs` if accuracy needs that, fewer if the scratch memory does."""
     if outputs:
         chain = MAX_CHAIN * (256 if outputs[0].dtype in HALVES else 2)
-        share_bytes = len(outputs) * outputs[0].numel * compute_type(x.dtype).itemsize
-        programs = min(programs * cdiv(steps, programs * chain), scratch_limit(x) // share_bytes)
+        bytes_per_program = len(outputs) * outputs[0].numel * compute_type(x.dtype).itemsize
+        programs = min(programs * cdiv(steps, programs * chain), scratch_limit(x) // bytes_per_program)
     return max(multiple, programs - programs % multiple)
 
 
 def allocate_partials(plan: Plan, programs: int, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Where the programs put their shares of each output. A single program writes the outputs themselves."""
+    """Where the programs put their partial sums of each output. A single program writes the outputs themselves."""
     if programs == 1 or not outputs:
         return outputs
     width = outputs[0].numel
@@ -67,11 +67,11 @@ def allocate_partials(plan: Plan, programs: int, outputs: Sequence[Tensor]) -> S
     return [scratch.view((programs, width), (width, 1), i * size) for i in range(len(outputs))]
 
 
-def sum_partials(plan: Plan, shares: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    if shares is not outputs:
-        count, width = shares[0].shape
+def sum_partials(plan: Plan, partials: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    if partials is not outputs:
+        count, width = partials[0].shape
         tile = partials_tile(plan.device, width)
-        extent = integer(count), integer(width, shares[0].vector), tile.rows, tile.columns
-        constants = tuple(range(len(outputs))), index_type(shares[0])
+        extent = integer(count), integer(width, partials[0].vector), tile.rows, tile.columns
+        constants = tuple(range(len(outputs))), index_type(partials[0])
         programs = cdiv(width, tile.columns)
-        plan.launch(add_partials, programs, tuple(shares), tuple(outputs), *extent, *constants, threads=tile.threads)
+        plan.launch(add_partials, programs, tuple(partials), tuple(outputs), *extent, *constants, threads=tile.threads)

@@ -1,11 +1,11 @@
 """Kernels that hold whole rows in registers: how they divide a matrix among programs, and load and store it.
 
-A program takes tiles of ROWS rows at a fixed step. Triton's tiles are a power of two wide, so a row comes in *parts*
-of COLUMNS columns, numbered by the constant tuple PARTS, and a width such as 5120 leaves no lanes idle.
+A program takes tiles of ROWS rows at a fixed step. Triton's tiles are a power of two wide, so a row comes in
+*subtiles* of COLUMNS columns, numbered by the constant tuple SUBTILES, and a width such as 5120 leaves no lanes idle.
 
-Rows of an odd width start at unaligned addresses. They are *peeled* (PEEL > 1) into parts of aligned vectors and a
-last part, the *edge*, with the few other elements. A program then keeps to rows that are PEEL apart, which all peel
-alike, so that its weights and column sums stay in the same registers.
+Rows of an odd width start at unaligned addresses. They are *peeled* (PEEL > 1) into subtiles of aligned vectors and a
+last subtile, the *remainder*, with the unaligned head and tail. A program then keeps to rows that are PEEL apart, which
+all peel alike, so that its weights and column sums stay in the same registers.
 """
 
 from __future__ import annotations
@@ -34,40 +34,46 @@ def first_row(program: tl.tensor, ROWS: tl.constexpr, PEEL: tl.constexpr) -> tl.
 
 @jit
 def column_subtiles(
-    program: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, PARTS: tl.tuple, PEEL: tl.constexpr
+    program: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, SUBTILES: tl.tuple, PEEL: tl.constexpr
 ) -> tl.tuple:
-    """(columns, mask) for each part."""
+    """(columns, mask) for each subtile."""
     lane = tl.arange(0, COLUMNS)[None, :].to(program.dtype)
-    parts = ()  # type: tuple[Any, ...]
+    subtiles = ()  # type: tuple[Any, ...]
     if PEEL > 1:
-        head, body, edge, on_edge = peel(program % PEEL * width, width, PEEL)
-        for i in tl.static_range(len(PARTS) - 1):
-            parts = parts + ((head + i * COLUMNS + lane, i * COLUMNS + lane < body),)
-        parts = parts + ((edge, on_edge),)
+        head, body, remainder, in_remainder = peel(program % PEEL * width, width, PEEL)
+        for i in tl.static_range(len(SUBTILES) - 1):
+            subtiles = subtiles + ((head + i * COLUMNS + lane, i * COLUMNS + lane < body),)
+        subtiles = subtiles + ((remainder, in_remainder),)
     else:
-        for i in tl.static_range(len(PARTS) - 1):
-            parts = parts + ((i * COLUMNS + lane, tl.full(lane.shape, True, tl.int1)),)
-        last = (len(PARTS) - 1) * COLUMNS + lane
-        parts = parts + ((last, last < width),)
-    return parts
+        for i in tl.static_range(len(SUBTILES) - 1):
+            subtiles = subtiles + ((i * COLUMNS + lane, tl.full(lane.shape, True, tl.int1)),)
+        last = (len(SUBTILES) - 1) * COLUMNS + lane
+        subtiles = subtiles + ((last, last < width),)
+    return subtiles
 
 
 @jit
-def _pointers(matrix: tl.tuple, row: tl.tensor, parts: tl.tuple, PART: tl.constexpr, PEEL: tl.constexpr) -> tl.tensor:
-    if PEEL > 1 and len(parts) - 1 > PART:
+def _pointers(
+    matrix: tl.tuple, row: tl.tensor, subtiles: tl.tuple, SUBTILE: tl.constexpr, PEEL: tl.constexpr
+) -> tl.tensor:
+    if PEEL > 1 and len(subtiles) - 1 > SUBTILE:
         # The same offsets, in a form whose alignment the compiler can see.
-        COLUMNS: tl.constexpr = parts[0][0].shape[1]
-        offset = tl.cdiv(locate(row, matrix[1]), PEEL) * PEEL + PART * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        COLUMNS: tl.constexpr = subtiles[0][0].shape[1]
+        offset = tl.cdiv(locate(row, matrix[1]), PEEL) * PEEL + SUBTILE * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     else:
-        offset = offsets(matrix, (row, parts[PART][0]))
+        offset = offsets(matrix, (row, subtiles[SUBTILE][0]))
     return matrix[0] + offset
 
 
 @jit
-def load_remainder(matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, parts: tl.tuple, PEEL: tl.constexpr) -> tl.tensor:
-    """The compiler does not prefetch loads this narrow, so kernels ask for the edge one step ahead themselves."""
+def load_remainder(
+    matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, subtiles: tl.tuple, PEEL: tl.constexpr
+) -> tl.tensor:
+    """The compiler does not prefetch loads this narrow, so kernels ask for it one step ahead themselves."""
     if PEEL > 1:
-        return tl.load(_pointers(matrix, row, parts, len(parts) - 1, PEEL), (row < rows) & parts[len(parts) - 1][1], 0)
+        return tl.load(
+            _pointers(matrix, row, subtiles, len(subtiles) - 1, PEEL), (row < rows) & subtiles[len(subtiles) - 1][1], 0
+        )
     else:
         return 0
 
@@ -75,20 +81,22 @@ def load_remainder(matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, parts: tl.
 @jit
 def load_subtiles(
     matrix: tl.tuple,
-    edge: tl.tensor,
+    remainder: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
-    parts: tl.tuple,
+    subtiles: tl.tuple,
     PEEL: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> tl.tuple:
     """Zero where masked."""
     values = ()  # type: tuple[Any, ...]
-    for i in tl.static_range(len(parts)):
-        if PEEL > 1 and i == len(parts) - 1:
-            values = values + (edge.to(COMPUTE),)
+    for i in tl.static_range(len(subtiles)):
+        if PEEL > 1 and i == len(subtiles) - 1:
+            values = values + (remainder.to(COMPUTE),)
         else:
-            values = values + (tl.load(_pointers(matrix, row, parts, i, PEEL), live & parts[i][1], 0).to(COMPUTE),)
+            values = values + (
+                tl.load(_pointers(matrix, row, subtiles, i, PEEL), live & subtiles[i][1], 0).to(COMPUTE),
+            )
     return values
 
 
@@ -98,12 +106,12 @@ def store_subtile(
     value: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
-    parts: tl.tuple,
-    PART: tl.constexpr,
+    subtiles: tl.tuple,
+    SUBTILE: tl.constexpr,
     PEEL: tl.constexpr,
 ) -> None:
     value = convert(value, matrix[0].dtype.element_ty)
-    tl.store(_pointers(matrix, row, parts, PART, PEEL), value, live & parts[PART][1])
+    tl.store(_pointers(matrix, row, subtiles, SUBTILE, PEEL), value, live & subtiles[SUBTILE][1])
 
 
 @jit
@@ -114,7 +122,7 @@ def load_vector(vector: tl.tuple, index: tl.tensor, mask: tl.tensor, COMPUTE: tl
 
 @jit
 def row_sum(values: tl.tuple) -> tl.tensor:
-    """Over all but the first axis. Parts of one shape are added first, since summing across threads takes the time."""
+    """Over all but the first axis. Subtiles of one shape are added first, since summing across threads is slow."""
     alike = values[0]
     total = 0
     for i in tl.static_range(1, len(values)):
@@ -170,21 +178,21 @@ class RowTile(NamedTuple):
     def prefetching(self, device: Device, resident: int, width: int, bytes_per_column: int) -> RowTile:
         tiles = BYTES_IN_FLIGHT / (self.rows * width * bytes_per_column)
         resident = min(resident, max(2, round(tiles / 2)))
-        wanted = round(tiles / resident)
+        ahead = round(tiles / resident)
         room = (device.shared_bytes - 8192) // (self.rows * self.columns * self.subtiles * bytes_per_column)
-        return self._replace(resident=resident, stages=1 + max(0, min(max(2, wanted), 4, room)))
+        return self._replace(resident=resident, stages=1 + max(0, min(max(2, ahead), 4, room)))
 
     def constants(self, peeled: int) -> RowLayout:
         return RowLayout(self.rows, self.columns, tuple(range(self.subtiles + (peeled > 1))), peeled, self.stages)
 
 
 def spanning(rows: int, width: int, threads: int, vector: int) -> RowTile:
-    """A tile over `width` in parts of a vector for each thread, or in one part if a few of those are the same."""
+    """A tile over `width` in subtiles of a vector for each thread, or in one subtile if a few of those are the same."""
     columns = min(power_of_two(width), threads * vector)
-    parts = cdiv(width, columns)
-    if parts in (2, 4):
-        columns, parts = columns * parts, 1
-    return RowTile(rows, columns, threads, parts)
+    subtiles = cdiv(width, columns)
+    if subtiles in (2, 4):
+        columns, subtiles = columns * subtiles, 1
+    return RowTile(rows, columns, threads, subtiles)
 
 
 def is_columnar(tensor: Tensor, axis: int) -> bool:
@@ -201,7 +209,7 @@ def row_count(rows: int, axis: int, *matrices: Tensor) -> Number:
 
 
 def peel_of(width: int, matrices: Sequence[Tensor]) -> int:
-    """PEEL. Narrow rows are not worth an edge."""
+    """PEEL. Narrow rows are not worth a remainder."""
     vector = matrices[0].vector
     if width % vector == 0 or width < 32 * vector:
         return 1

@@ -1,9 +1,9 @@
 """Statistics of a row too large for one program, found in one launch so that its second reading comes from cache.
 
-The row is cut into *pieces*, a program each. A program measures its piece, posts two numbers on a *board* in device
-memory, and waits for the other pieces' numbers. Each word on the board is its own flag, so no ordering is needed.
+The row is cut into *splits*, a program each. A program measures its split, posts two numbers to a *workspace* in
+device memory, and waits for the other splits' numbers. Each word there is its own flag, so no ordering is needed.
 
-No program depends on another being scheduled: after a bounded wait it measures a missing piece itself. It runs the same
+No program depends on another being scheduled: after a bounded wait it measures a missing split itself. It runs the same
 code to do so, which keeps the result's bits independent of timing.
 """
 
@@ -23,46 +23,46 @@ NOT_READY = -1
 
 
 @jit
-def nothing_known(board: tl.tuple, pieces: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
+def nothing_known(workspace: tl.tuple, splits: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
     """The first `known` for `exchange`."""
-    words = tl.where(tl.arange(0, SLOTS) < pieces, -1, 0).to(board[0].dtype.element_ty)
+    words = tl.where(tl.arange(0, SLOTS) < splits, -1, 0).to(workspace[0].dtype.element_ty)
     return words, words
 
 
 @jit
 def _post(pointer: tl.tensor, value: tl.tensor) -> None:
-    """The first to post wins. A later one may have read a piece that its owner was overwriting."""
-    word, blank = value.to(pointer.dtype.element_ty, bitcast=True), tl.full((), -1, pointer.dtype.element_ty)
-    tl.atomic_cas(pointer, blank, tl.where(word == blank, blank - 1, word), sem="relaxed")
+    """The first to post wins. A later one may have read a split that its owner was overwriting."""
+    word, not_ready = value.to(pointer.dtype.element_ty, bitcast=True), tl.full((), -1, pointer.dtype.element_ty)
+    tl.atomic_cas(pointer, not_ready, tl.where(word == not_ready, not_ready - 1, word), sem="relaxed")
 
 
 @jit
 def exchange(
-    board: tl.tuple,
+    workspace: tl.tuple,
     known: tl.tuple,
     row: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     own: tl.tensor,
-    piece: tl.tensor,
+    split: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
 ) -> tl.tuple:
-    """Post a piece's numbers. Returns the next piece to measure, `pieces` or more if none, and the words now known."""
+    """Post a split's numbers. Returns the next split to measure, `splits` or more if none, and the words now known."""
     SLOTS: tl.constexpr = known[0].shape[0]
-    UNCACHED: tl.constexpr = ".cv" if board[2] else ""
+    UNCACHED: tl.constexpr = ".cv" if workspace[2] else ""
     slot = tl.arange(0, SLOTS)
-    start, spin_limit = board[0] + 2 * row * pieces, board[1]
-    _post(start + piece, first)
-    _post(start + pieces + piece, second)
+    start, spin_limit = workspace[0] + 2 * row * splits, workspace[1]
+    _post(start + split, first)
+    _post(start + splits + split, second)
     tl.debug_barrier()  # so that every thread sees those
     firsts, seconds = known
-    polls, missing = tl.where(piece == own, spin_limit, 1), piece
+    polls, missing = tl.where(split == own, spin_limit, 1), split
     while polls > 0:
         firsts = tl.load(start + slot, firsts == -1, firsts, cache_modifier=UNCACHED, volatile=True)
-        seconds = tl.load(start + pieces + slot, seconds == -1, seconds, cache_modifier=UNCACHED, volatile=True)
-        # Programs that give up together start on different pieces.
+        seconds = tl.load(start + splits + slot, seconds == -1, seconds, cache_modifier=UNCACHED, volatile=True)
+        # Programs that give up together start on different splits.
         missing = tl.min(tl.where((firsts == -1) | (seconds == -1), slot ^ own, SLOTS)) ^ own
-        polls = tl.where(missing < pieces, polls - 1, 0)
+        polls = tl.where(missing < splits, polls - 1, 0)
     return missing, (firsts, seconds)
 
 
@@ -71,10 +71,10 @@ class SplitTile(NamedTuple):
     vectors: int
     """That a thread loads from a tensor in one step."""
     steps: int
-    """In a piece, unless that gives too many pieces."""
+    """In a split, unless that gives too many splits."""
 
     def slots(self, device: Device) -> int:
-        """One for each thread. With fewer, each warp would read the board for itself, and they could disagree."""
+        """One for each thread. With fewer, each warp would read the workspace for itself, and they could disagree."""
         return max(device.warp_size, min(self.threads, device.max_threads))
 
     def most_splits(self, device: Device, rows: int) -> int:
@@ -83,14 +83,16 @@ class SplitTile(NamedTuple):
 
 
 def spin_limit(device: Device) -> int:
-    """Readings of the board, of about a microsecond each. The interpreter runs one program at a time."""
+    """Polls of the workspace, of about a microsecond each. The interpreter runs one program at a time."""
     return 1 if device.type == "cpu" else 128
 
 
-def allocate_workspace(plan: Plan, x: Tensor, rows: int, pieces: int) -> tuple[Any, ...] | None:
-    """None if each row is a single piece."""
-    if pieces == 1:
+def allocate_workspace(plan: Plan, x: Tensor, rows: int, splits: int) -> tuple[Any, ...] | None:
+    """None if each row is a single split."""
+    if splits == 1:
         return None
-    board = plan.allocate(torch.int64 if compute_type(x.dtype) == torch.float64 else torch.int32, (2 * rows * pieces,))
-    map_elements(plan, identity, board, [integer(NOT_READY)], board.dtype)
-    return board, integer(spin_limit(plan.device)), TargetFlag.MAY_DROP_VOLATILE
+    workspace = plan.allocate(
+        torch.int64 if compute_type(x.dtype) == torch.float64 else torch.int32, (2 * rows * splits,)
+    )
+    map_elements(plan, identity, workspace, [integer(NOT_READY)], workspace.dtype)
+    return workspace, integer(spin_limit(plan.device)), TargetFlag.MAY_DROP_VOLATILE

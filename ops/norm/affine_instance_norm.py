@@ -23,13 +23,13 @@ _EXAMPLE = Example(_example, IMAGES)
 
 @register("affine_instance_norm", "instance_norm", namespace="xpu_extension", example=_EXAMPLE)
 def forward(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, eps: Scalar) -> tuple[Tensor, ...]:
-    """The last result is the weight of each plane."""
+    """The last result is the weight of each channel of each sample."""
     require(len(x.shape) > 2)
     dtype = parameter_dtype(plan, x, x.shape[1:2], (weight, bias), may_be_fp32=True)
-    planes, each_plane = group_shape(x, x.shape[1]), (x.shape[0] * x.shape[1],)
-    y, weights = plan.allocate(x.dtype, x.shape), plan.allocate(dtype, each_plane)
-    means, rstds = (plan.allocate(compute_type(x.dtype), each_plane) for _ in range(2))
-    normalise_groups(plan, x, planes, weight, bias, eps, (means, rstds, None, (planes.parameter(weight), weights)), y)
+    shape, each_channel = group_shape(x, x.shape[1]), (x.shape[0] * x.shape[1],)
+    y, weights = plan.allocate(x.dtype, x.shape), plan.allocate(dtype, each_channel)
+    means, rstds = (plan.allocate(compute_type(x.dtype), each_channel) for _ in range(2))
+    normalise_groups(plan, x, shape, weight, bias, eps, (means, rstds, None, (shape.parameter(weight), weights)), y)
     return y, means, rstds, weights
 
 
@@ -42,14 +42,14 @@ def backward(
     means: Tensor,
     rstds: Tensor,
     eps: Scalar,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     require(len(x.shape) > 2)
     samples, channels = x.shape[:2]
     parameter_dtype(plan, x, (samples * channels,), [weights], may_be_fp32=True)
     check_saved(grad, x, samples * channels, compute_type(x.dtype), means, rstds)
     weight = weights.view((channels,), weights.strides)
-    d_x, d_weight, d_bias = gradients = allocate_gradients(plan, (x, weight, weight), wanted)
-    if any(wanted):
+    d_x, d_weight, d_bias = gradients = allocate_gradients(plan, (x, weight, weight), output_mask)
+    if any(output_mask):
         group_gradients(plan, grad, x, group_shape(x, channels), weight, means, rstds, d_x, d_weight, d_bias)
     return tuple([gradient or plan.allocate(x.dtype, (0,)) for gradient in gradients])

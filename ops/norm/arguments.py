@@ -62,20 +62,22 @@ def check_fused(plan: Plan, x: Tensor, width: int, *others: Tensor | None, dtype
     return compute_type(x.dtype)
 
 
-def fused_gradients(plan: Plan, x: Tensor, width: int, dtype: torch.dtype, wanted: Sequence[bool]) -> list[Tensor]:
-    """For x, laid out as it is, and for the weight and the bias, of this `dtype`. Those not wanted are empty."""
+def fused_gradients(plan: Plan, x: Tensor, width: int, dtype: torch.dtype, output_mask: Sequence[bool]) -> list[Tensor]:
+    """For x, laid out as it is, and for the weight and the bias, of this `dtype`. Those masked out are empty."""
     layouts = (x.dtype, x.shape, copy_strides(x)), (dtype, (width,), (1,)), (dtype, (width,), (1,))
     return [
         plan.allocate(*layout) if needed else plan.allocate(x.dtype, (0,))
-        for layout, needed in zip(layouts, wanted, strict=True)
+        for layout, needed in zip(layouts, output_mask, strict=True)
     ]
 
 
-def allocate_gradients(plan: Plan, sources: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """A contiguous gradient for each source that is wanted."""
-    require(len(sources) == len(wanted))
+def allocate_gradients(
+    plan: Plan, sources: Sequence[Tensor | None], output_mask: Sequence[bool]
+) -> list[Tensor | None]:
+    """A contiguous gradient for each source that the mask asks for."""
+    require(len(sources) == len(output_mask))
     gradients: list[Tensor | None] = []
-    for source, needed in zip(sources, wanted, strict=True):
+    for source, needed in zip(sources, output_mask, strict=True):
         require(source is not None or not needed)
         gradients.append(plan.allocate(source.dtype, source.shape) if source and needed else None)
     return gradients
@@ -87,8 +89,8 @@ def row_example(x: MainInput) -> Arguments:
 
 
 def group_example(x: MainInput) -> Arguments:
-    samples, channels, size = x.as_images()
+    samples, channels, spatial_size = x.as_images()
     groups = math.gcd(channels, 32)
     parameter, statistic = x.like((channels,)), x.like((samples, groups))
-    sizes = dict(N=samples, C=channels, HxW=size, group=groups)
+    sizes = dict(N=samples, C=channels, HxW=spatial_size, group=groups)
     return sizes | dict(weight=parameter, bias=parameter, mean=statistic, rstd=statistic)

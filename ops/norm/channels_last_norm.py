@@ -1,7 +1,7 @@
-"""Group and instance norm on a channels_last tensor, which stays channels_last. The maths is in group_backward.py.
+"""Group and instance norm that keep a tensor channels_last. The maths is in kernels/group_backward.py.
 
 A group's elements are spread over every pixel, so each pass takes three launches: two sums for each channel over a
-stretch of pixels, then those pooled for each group, then the result. The last one starts where the first ended, to find
+chunk of pixels, then those pooled for each group, then the result. The last one starts where the first ended, to find
 some of its input still in cache.
 """
 
@@ -29,15 +29,15 @@ from .kernels.groups import pivot_of
 
 @jit
 def _place(program: tl.tensor, extent: tl.tuple, CHANNELS: tl.constexpr) -> tl.tuple:
-    """The program's sample, stretch, first and last pixel, channels, and their groups counted over all samples."""
+    """The program's sample, chunk, first and last pixel, channels, and their groups counted over all samples."""
     pixels, channels, per_group, length = extent
-    blocks, stretches = tl.cdiv(channels, CHANNELS), tl.cdiv(pixels, length)
+    blocks, chunks = tl.cdiv(channels, CHANNELS), tl.cdiv(pixels, length)
     channel = program % blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    stretch = program // blocks
-    sample, start = stretch // stretches, stretch % stretches * length
+    chunk = program // blocks
+    sample, start = chunk // chunks, chunk % chunks * length
     return (
         sample,
-        stretch,
+        chunk,
         start,
         tl.minimum(start + length, pixels),
         channel,
@@ -59,7 +59,7 @@ def channel_sums(
 ) -> None:
     """The mean and the sum of squared deviations, or with `grad` the sums of g and of g * n."""
     COMPUTE: tl.constexpr = sums[0].dtype.element_ty
-    sample, stretch, start, stop, channel, group = _place(tl.program_id(0).to(INDEX), extent, CHANNELS)
+    sample, chunk, start, stop, channel, group = _place(tl.program_id(0).to(INDEX), extent, CHANNELS)
     lane, present = tl.arange(0, ROWS)[:, None], channel < extent[1]
     if grad is None:
         # As in moments.streamed, each lane sums deviations from an element of its own.
@@ -77,17 +77,17 @@ def channel_sums(
         seconds += factors * deviations
     if grad is None:
         counts = tl.cdiv(tl.maximum(stop - start - lane, 0), ROWS).to(COMPUTE)
-        shifts, share = firsts / tl.maximum(counts, 1), counts / (stop - start).to(COMPUTE)
-        origin = tl.sum(share * (pivot + shifts), 0, keep_dims=True)  # rounded, which `centre` makes up for
+        shifts, fraction = firsts / tl.maximum(counts, 1), counts / (stop - start).to(COMPUTE)
+        origin = tl.sum(fraction * (pivot + shifts), 0, keep_dims=True)  # rounded, which `centre` makes up for
         centres = pivot - origin + shifts
-        centre = tl.sum(share * centres, 0, keep_dims=True)
+        centre = tl.sum(fraction * centres, 0, keep_dims=True)
         second = tl.sum(seconds - firsts * shifts + counts * (centres - centre) * (centres - centre), 0, keep_dims=True)
         first = origin + centre
     else:
         first = tl.sum(firsts, 0, keep_dims=True)
         second = (tl.sum(seconds, 0, keep_dims=True) - (mean - pivot) * first) * rstd
-    tl.store(sums[0] + (stretch * extent[1] + channel), first, present)
-    tl.store(sums[1] + (stretch * extent[1] + channel), second, present)
+    tl.store(sums[0] + (chunk * extent[1] + channel), first, present)
+    tl.store(sums[1] + (chunk * extent[1] + channel), second, present)
 
 
 @jit
@@ -104,7 +104,7 @@ def channel_results(
     STAGES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """y, or with `grad` d_x. Then the mean and rstd in `statistics` are followed by the group's level and slope."""
+    """y, or with `grad` d_x. Then the mean and rstd in `statistics` are followed by grad_sum and grad_dot."""
     COMPUTE: tl.constexpr = statistics[0].dtype.element_ty
     sample, _, start, stop, channel, group = _place(
         (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX), extent, CHANNELS
@@ -115,14 +115,14 @@ def channel_results(
     if bias is not None:
         shift = load_vector(bias, channel, present, COMPUTE)
     if grad is not None:
-        level, slope = known[2] * known[1], known[3] * known[1] * known[1]
+        grad_sum, grad_dot = known[2] * known[1], known[3] * known[1] * known[1]
     for pixel in tl.range(start, stop, ROWS, num_stages=STAGES):
         at, mask = (sample, pixel + lane, channel), present & (pixel + lane < stop)
         values = tl.load(x[0] + offsets(x, at), mask, 0).to(COMPUTE) - known[0]
         if grad is None:
             values = values * scale if bias is None else values * scale + shift
         else:
-            values = tl.load(grad[0] + offsets(grad, at), mask, 0).to(COMPUTE) * scale - level - values * slope
+            values = tl.load(grad[0] + offsets(grad, at), mask, 0).to(COMPUTE) * scale - grad_sum - values * grad_dot
         tl.store(out[0] + offsets(out, at), convert(values, out[0].dtype.element_ty), mask)
 
 
@@ -134,7 +134,7 @@ def pixel_tile(channels: int, itemsize: int) -> RowTile:
 
 
 class _Passes:
-    """How one call is divided among programs, which its first and last launch share."""
+    """How one call is divided among programs, which its first and last launch fraction."""
 
     def __init__(self, plan: Plan, x: Tensor, grad: Tensor | None, groups: int) -> None:
         self.plan, self.tensors = plan, [x, grad or x]
@@ -144,13 +144,13 @@ class _Passes:
         # Enough programs for several waves, unless they would then spend their time on their sums.
         each = min(max(8, blocks * steps // (32 * plan.device.multiprocessors)), MAX_CHAIN * (1 + (x.dtype in HALVES)))
         self.length = tile.rows * cdiv(steps, cdiv(steps, each))
-        self.stretches = cdiv(self.pixels, self.length)
-        self.programs, self.inputs = blocks * self.stretches, (_by_pixel(x), grad and _by_pixel(grad))
+        self.chunks = cdiv(self.pixels, self.length)
+        self.programs, self.inputs = blocks * self.chunks, (_by_pixel(x), grad and _by_pixel(grad))
         sizes = integer(self.channels, x.vector), integer(self.channels // groups), integer(self.length)
         self.extent = integer(self.pixels), *sizes
 
     def sums(self, statistics: tuple[Tensor, ...] | None) -> tuple[Tensor, Tensor]:
-        shape, compute = (self.samples * self.stretches, self.channels), compute_type(self.tensors[0].dtype)
+        shape, compute = (self.samples * self.chunks, self.channels), compute_type(self.tensors[0].dtype)
         sums = self.plan.allocate(compute, shape), self.plan.allocate(compute, shape)
         self.launch(channel_sums, statistics, sums)
         return sums
@@ -204,7 +204,7 @@ def backward(
     weight: Tensor | None,
     means: Tensor,
     rstds: Tensor,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
     eps: Scalar,
     dtype: torch.dtype,
     groups: int,
@@ -214,12 +214,12 @@ def backward(
     compute, passes = check_fused(plan, x, x.shape[1], weight, dtype=grad.dtype), _Passes(plan, x, grad, groups)
     check_statistics(x.shape[0] * groups, compute, means, rstds)
     require(means.strides == rstds.strides == (1,))
-    d_x, d_weight, d_bias = fused_gradients(plan, x, x.shape[1], dtype, wanted)
+    d_x, d_weight, d_bias = fused_gradients(plan, x, x.shape[1], dtype, output_mask)
     sums = passes.sums((means, rstds))
     if d_x.numel:
         pooled = pool_channels(plan, sums, weight, None, passes.extent, passes.samples)
         passes.launch(channel_results, (means, rstds, *pooled), as_vector(weight), None, _by_pixel(d_x))
-    for shares, out in ((sums[1], d_weight), (sums[0], d_bias)):
+    for partials, out in ((sums[1], d_weight), (sums[0], d_bias)):
         if out.numel:
-            reduce_dims(plan, shares, [0], False, dtype, round_first=False, out=out)
+            reduce_dims(plan, partials, [0], False, dtype, round_first=False, out=out)
     return d_x, d_weight, d_bias

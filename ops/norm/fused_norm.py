@@ -82,7 +82,7 @@ def backward(
     weight: Tensor | None,
     means: Tensor,
     rstds: Tensor,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
     eps: Scalar,
     dtype: torch.dtype,
     dim: int,
@@ -94,9 +94,9 @@ def backward(
     width = x.shape[dim]
     compute = check_fused(plan, x, width, weight, dtype=grad.dtype)
     check_statistics(x.numel // width, compute, *(rstds, means)[: 1 + centre])
-    gradients = fused_gradients(plan, x, width, dtype, wanted)
+    gradients = fused_gradients(plan, x, width, dtype, output_mask)
     d_x, d_weight, d_bias = (gradient if gradient.numel else None for gradient in gradients)
-    if any(wanted):
+    if any(output_mask):
         inputs = grad.with_last(dim), x.with_last(dim), len(x.shape) - 1, _scale(plan, weight, plus_one, compute)
         row_norm_gradients(
             plan, *inputs, means if centre else None, rstds, d_x and d_x.with_last(dim), d_weight, d_bias

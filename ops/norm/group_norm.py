@@ -1,4 +1,4 @@
-"""Group norm on the plane-norm kernels. PyTorch keeps its statistics in the dtype of the parameters."""
+"""Group norm on the group kernels. PyTorch keeps its statistics in the dtype of the parameters."""
 
 from collections.abc import Sequence
 
@@ -18,12 +18,12 @@ _TAKES_ANY_LAYOUT = torch.__version__ >= "2.14.0.dev0"
 
 
 def _check(
-    plan: Plan, x: Tensor, samples: int, channels: int, size: int, groups: int, *parameters: Tensor | None
+    plan: Plan, x: Tensor, samples: int, channels: int, spatial_size: int, groups: int, *parameters: Tensor | None
 ) -> tuple[torch.dtype, Sequence[int]]:
     """Returns the dtype of the statistics and the strides of a result."""
     on_cpu = plan.device.type == "cpu"
     dtype = parameter_dtype(plan, x, (channels,), parameters, may_be_fp32=on_cpu)
-    require(groups > 0 and channels % groups == 0 and x.numel == samples * channels * size)
+    require(groups > 0 and channels % groups == 0 and x.numel == samples * channels * spatial_size)
     if x.shape[:2] != (samples, channels):
         raise Unsupported("shape differs from N and C")
     if _TAKES_ANY_LAYOUT and not on_cpu and channels_last_strides(x):
@@ -49,11 +49,11 @@ def group_norm(
     bias: Tensor | None,
     samples: int,
     channels: int,
-    size: int,
+    spatial_size: int,
     groups: int,
     eps: Scalar,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, strides = _check(plan, x, samples, channels, size, groups, weight, bias)
+    dtype, strides = _check(plan, x, samples, channels, spatial_size, groups, weight, bias)
     y = plan.allocate(x.dtype, x.shape, strides)
     means, rstds = plan.allocate(dtype, (samples, groups)), plan.allocate(dtype, (samples, groups))
     normalise_groups(plan, x, group_shape(x, groups), weight, bias, eps, (means, rstds, None, None), y)
@@ -70,18 +70,18 @@ def group_norm_backward(
     weight: Tensor | None,
     samples: int,
     channels: int,
-    size: int,
+    spatial_size: int,
     groups: int,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    dtype, strides = _check(plan, x, samples, channels, size, groups, weight)
+    dtype, strides = _check(plan, x, samples, channels, spatial_size, groups, weight)
     check_saved(grad, x, samples * groups, dtype, means, rstds)
     if _TAKES_ANY_LAYOUT and lies_as(x, strides):
         strides = x.strides  # in dimensions of size 1 too
-    d_x = plan.allocate(x.dtype, x.shape, strides) if wanted[0] else None
+    d_x = plan.allocate(x.dtype, x.shape, strides) if output_mask[0] else None
     # The op is not told of the bias. Its gradient is shaped after the weight, if there is one.
     like_bias = weight or means.view((channels,), (1,))
-    d_weight, d_bias = allocate_gradients(plan, (weight, like_bias), wanted[1:])
-    if any(wanted):
+    d_weight, d_bias = allocate_gradients(plan, (weight, like_bias), output_mask[1:])
+    if any(output_mask):
         group_gradients(plan, grad, x, group_shape(x, groups), weight, means, rstds, d_x, d_weight, d_bias)
     return d_x, d_weight, d_bias

@@ -1,7 +1,7 @@
-"""Instance norm on the plane-norm kernels.
+"""Instance norm on the group norm kernels.
 
-PyTorch runs it as a batch norm over one contiguous sample whose channels are all the planes: through cuDNN's ops if the
-weight is fp32, and otherwise through its own. Any other batch norm is declined.
+PyTorch runs it as a batch norm over one contiguous sample that holds the channels of all samples: through cuDNN's ops
+if the weight is fp32, and otherwise through its own. Any other batch norm is declined.
 """
 
 from __future__ import annotations
@@ -77,18 +77,20 @@ def instance_norm(
     cudnn: bool = False,
 ) -> tuple[Tensor, ...]:
     dtype, compute = _check(plan, x, running_mean, running_variance, weight, bias), compute_type(x.dtype)
-    planes, own_gpu_kernel = group_shape(x, x.shape[1]), plan.device.type != "cpu" and not cudnn
+    shape, own_gpu_kernel = group_shape(x, x.shape[1]), plan.device.type != "cpu" and not cudnn
     y = plan.allocate(x.dtype, x.shape, x.strides if own_gpu_kernel else None)
-    means, rstds = (plan.allocate(dtype, (planes.groups if training or own_gpu_kernel else 0,)) for _ in range(2))
+    means, rstds = (plan.allocate(dtype, (shape.groups if training or own_gpu_kernel else 0,)) for _ in range(2))
     if training:
         running = None
         if running_mean and running_variance:
             # The schema does not say that these are written.
             write_in_place(plan, running_mean)
             write_in_place(plan, running_variance)
-            unbiased = real(planes.size / (planes.size - 1) if planes.size > 1 else math.inf, compute)
+            unbiased = real(
+                shape.spatial_size / (shape.spatial_size - 1) if shape.spatial_size > 1 else math.inf, compute
+            )
             running = as_vector(running_mean), as_vector(running_variance), momentum.passed_as(compute), unbiased
-        normalise_groups(plan, x, planes, weight, bias, eps, (means, rstds, running, None), y)
+        normalise_groups(plan, x, shape, weight, bias, eps, (means, rstds, running, None), y)
         return y, means, rstds
 
     require(running_mean is not None)
@@ -124,23 +126,23 @@ def instance_norm_backward(
     rstds: Tensor | None,
     training: bool,
     eps: Scalar,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    dtype, planes = _check(plan, x, running_mean, running_variance, weight), group_shape(x, x.shape[1])
+    dtype, shape = _check(plan, x, running_mean, running_variance, weight), group_shape(x, x.shape[1])
     if training:
         require(means is not None and rstds is not None)
         assert means and rstds
-        check_saved(grad, x, planes.groups, dtype, means, rstds)
+        check_saved(grad, x, shape.groups, dtype, means, rstds)
     else:
         require(running_mean is not None)
         assert running_mean and running_variance
-        check_saved(grad, x, planes.groups, dtype)
+        check_saved(grad, x, shape.groups, dtype)
         means, rstds = running_mean, plan.allocate(compute_type(x.dtype), running_mean.shape)
         map_elements(plan, inverse_deviation, rstds, [running_variance, eps], rstds.dtype)
-    like_bias = weight or Tensor(x.slot, means.dtype, (planes.groups,), (1,))
-    d_x, d_weight, d_bias = allocate_gradients(plan, (x, weight, like_bias), wanted)
-    if any(wanted):
-        group_gradients(plan, grad, x, planes, weight, means, rstds, d_x, d_weight, d_bias, not training)
+    like_bias = weight or Tensor(x.slot, means.dtype, (shape.groups,), (1,))
+    d_x, d_weight, d_bias = allocate_gradients(plan, (x, weight, like_bias), output_mask)
+    if any(output_mask):
+        group_gradients(plan, grad, x, shape, weight, means, rstds, d_x, d_weight, d_bias, not training)
     return d_x, d_weight, d_bias
 
 

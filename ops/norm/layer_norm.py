@@ -54,11 +54,11 @@ def layer_norm_backward(
     rstds: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     axis = normalised_axis(x, shape)
     check_saved(grad, x, math.prod(x.shape[:axis]), _statistics_dtype(plan, x, shape, weight, bias), means, rstds)
-    d_x, d_weight, d_bias = allocate_gradients(plan, (x, weight, bias), wanted)
-    if any(wanted):
+    d_x, d_weight, d_bias = allocate_gradients(plan, (x, weight, bias), output_mask)
+    if any(output_mask):
         row_norm_gradients(plan, grad, x, axis, weight, means, rstds, d_x, d_weight, d_bias)
     return d_x, d_weight, d_bias

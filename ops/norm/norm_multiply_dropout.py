@@ -1,4 +1,4 @@
-"""dropout(layer_norm(x) * u), as a gate on the row-norm kernels.
+"""dropout(layer_norm(x) * u), as an epilogue of the row-norm kernels.
 
 With y the norm's result, k the mask and s = 1 / (1 - ratio), the gradients of u and y are grad * k * s * y and
 grad * k * s * u.
@@ -51,7 +51,7 @@ def _draw(seed: tl.tensor, threshold: tl.tensor, row: tl.tensor, place: tl.tenso
 
 @jit
 def _factor(
-    gate: tl.tuple,
+    epilogue: tl.tuple,
     row: tl.tensor,
     live: tl.tensor,
     start: tl.tensor,
@@ -59,10 +59,10 @@ def _factor(
     mask: tl.tensor,
     COMPUTE: tl.constexpr,
 ) -> tl.tensor:
-    """u * k * s. The gate is (u, None), or (u, (mask, bytes in a row, scale, seed, threshold))."""
-    factor = tl.load(gate[0][0] + offsets(gate[0], (row, column)), live & mask, 0).to(COMPUTE)
-    if gate[1] is not None:
-        bytes_pointer, row_bytes, scale, seed, threshold = gate[1]
+    """u * k * s. The epilogue is (u, None), or (u, (mask, bytes in a row, scale, seed, threshold))."""
+    factor = tl.load(epilogue[0][0] + offsets(epilogue[0], (row, column)), live & mask, 0).to(COMPUTE)
+    if epilogue[1] is not None:
+        bytes_pointer, row_bytes, scale, seed, threshold = epilogue[1]
         place = start // 8 + tl.arange(0, column.shape[1] // 8)[None, :]
         byte = _draw(tl.load(seed), threshold, row, place)
         tl.store(bytes_pointer + (row * row_bytes + place), byte.to(tl.uint8), live & (place < row_bytes))
@@ -72,7 +72,7 @@ def _factor(
 
 @jit
 def _gradient(
-    gate: tl.tuple,
+    epilogue: tl.tuple,
     grad: tl.tensor,
     y: tl.tensor,
     row: tl.tensor,
@@ -81,18 +81,18 @@ def _gradient(
     column: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tensor:
-    """Writes d_u and returns the gradient of y. The gate is (u, None or (mask, bytes in a row, scale), d_u or None)."""
-    if gate[1] is not None:
-        bytes_pointer, row_bytes, scale = gate[1]
+    """Writes d_u, returns y's gradient. The epilogue is (u, None or (mask, bytes in a row, scale), d_u or None)."""
+    if epilogue[1] is not None:
+        bytes_pointer, row_bytes, scale = epilogue[1]
         # In words, because the compiler does not prefetch narrower loads.
         row_words = row_bytes // 4
         place = start // 32 + tl.arange(0, column.shape[1] // 32)[None, :]
         pointers = bytes_pointer.to(tl.pointer_type(tl.int32)) + (row * row_words + place)
         grad *= tl.where(_bits(tl.load(pointers, live & (place < row_words), 0), 32), scale, 0)
-    if y is not None and gate[2] is not None:
-        d_u = convert(grad * y, gate[2][0].dtype.element_ty)
-        tl.store(gate[2][0] + offsets(gate[2], (row, column)), d_u, live & mask)
-    return grad * tl.load(gate[0][0] + offsets(gate[0], (row, column)), live & mask, 0).to(grad.dtype)
+    if y is not None and epilogue[2] is not None:
+        d_u = convert(grad * y, epilogue[2][0].dtype.element_ty)
+        tl.store(epilogue[2][0] + offsets(epilogue[2], (row, column)), d_u, live & mask)
+    return grad * tl.load(epilogue[0][0] + offsets(epilogue[0], (row, column)), live & mask, 0).to(grad.dtype)
 
 
 def _check(plan: Plan, x: Tensor, like_x: Sequence[Tensor], parameters: Sequence[Tensor | None]) -> torch.dtype:
@@ -151,8 +151,8 @@ def forward(
     means, rstds = (plan.allocate(compute, (*x.shape[:-1], 1)) for _ in range(2))
     mask = plan.allocate(torch.uint8, _mask_shape(x) if seed else (0,))
     dropout = seed and (*_dropout(mask, ratio, compute), seed, integer(round(ratio * 65536)))
-    gate = Epilogue((as_matrix(u, axis), dropout), _factor, [u, mask], WORD_BITS)
-    normalise_rows(plan, x, axis, weight, bias, eps.passed_as(compute), means, rstds, y, gate)
+    epilogue = Epilogue((as_matrix(u, axis), dropout), _factor, [u, mask], WORD_BITS)
+    normalise_rows(plan, x, axis, weight, bias, eps.passed_as(compute), means, rstds, y, epilogue)
     return y, means, rstds, mask
 
 
@@ -176,7 +176,7 @@ def backward(
     rstds: Tensor,
     mask: Tensor | None,
     ratio: float,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     compute, axis = _check(plan, x, [u, grad], [weight, bias]), len(x.shape) - 1
     require(means.shape == rstds.shape == (*x.shape[:-1], 1) and means.dtype == rstds.dtype == compute)
@@ -184,9 +184,9 @@ def backward(
         require((mask.shape, mask.dtype) == (_mask_shape(x), torch.uint8))
         if not (mask.aligned and lies_as(mask, contiguous_strides(mask.shape))):
             raise Unsupported("strided mask")
-    d_x, d_u, d_weight, d_bias = gradients = allocate_gradients(plan, (x, u, weight, bias), wanted)
+    d_x, d_u, d_weight, d_bias = gradients = allocate_gradients(plan, (x, u, weight, bias), output_mask)
     arguments = as_matrix(u, axis), mask and _dropout(mask, ratio, compute), d_u and as_matrix(d_u, axis)
-    gate = Epilogue(arguments, _gradient, [u, grad, mask or u], WORD_BITS)
-    if any(wanted):
-        row_norm_gradients(plan, grad, x, axis, weight, means, rstds, d_x, d_weight, d_bias, gate, bias)
+    epilogue = Epilogue(arguments, _gradient, [u, grad, mask or u], WORD_BITS)
+    if any(output_mask):
+        row_norm_gradients(plan, grad, x, axis, weight, means, rstds, d_x, d_weight, d_bias, epilogue, bias)
     return tuple([gradient or plan.allocate(x.dtype, (0,)) for gradient in gradients])

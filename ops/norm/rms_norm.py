@@ -40,28 +40,30 @@ def rms_norm(
     return y, rstds
 
 
-def _composed_backward(
+def _backward_decomposition(
     grad: torch.Tensor,
     x: torch.Tensor,
     shape: Sequence[int],
     rstds: torch.Tensor,
     weight: torch.Tensor | None,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """PyTorch has no such kernel for the CPU, but autograd calls it once the forward op has one there."""
     axis = x.dim() - len(shape)
     n = x * rstds
     d_x = d_weight = None
-    if wanted[0]:
+    if output_mask[0]:
         h = grad.to(n.dtype) if weight is None else grad.to(n.dtype) * weight
-        slope = (h * n).mean(tuple(range(axis, x.dim())), keepdim=True)
-        d_x = ((h - n * slope) * rstds).to(x.dtype).contiguous()
-    if wanted[1] and weight is not None:
+        grad_dot = (h * n).mean(tuple(range(axis, x.dim())), keepdim=True)
+        d_x = ((h - n * grad_dot) * rstds).to(x.dtype).contiguous()
+    if output_mask[1] and weight is not None:
         d_weight = (grad * n).reshape(math.prod(x.shape[:axis]), *shape).sum(0).to(weight.dtype)
     return d_x, d_weight
 
 
-@register("_fused_rms_norm_backward", "rms_norm", backward=True, decomposition=_composed_backward, example=_EXAMPLE)
+@register(
+    "_fused_rms_norm_backward", "rms_norm", backward=True, decomposition=_backward_decomposition, example=_EXAMPLE
+)
 def rms_norm_backward(
     plan: Plan,
     grad: Tensor,
@@ -69,12 +71,12 @@ def rms_norm_backward(
     shape: Sequence[int],
     rstds: Tensor,
     weight: Tensor | None,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     axis = normalised_axis(x, shape)
     compute = compute_type(parameter_dtype(plan, x, shape, [weight], may_be_fp32=False))
     check_saved(grad, x, math.prod(x.shape[:axis]), compute, rstds)
-    d_x, d_weight = allocate_gradients(plan, (x, weight), wanted)
-    if any(wanted):
+    d_x, d_weight = allocate_gradients(plan, (x, weight), output_mask)
+    if any(output_mask):
         row_norm_gradients(plan, grad, x, axis, weight, None, rstds, d_x, d_weight, None)
     return d_x, d_weight

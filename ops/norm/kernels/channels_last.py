@@ -1,4 +1,4 @@
-"""The middle launch of channels_last_norm.py: from the sums of each channel and stretch to those of each group."""
+"""The middle launch of channels_last_norm.py: from the sums of each channel and chunk to those of each group."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from ...engines.rows import load_vector
 def _entries(sums: tl.tuple, group: tl.tensor, live: tl.tensor, entry: tl.tensor, extent: tl.tuple) -> tl.tuple:
     """The two sums of these entries of each group, the pixels behind them, and their channels. Zero past the end."""
     pixels, channels, per_group, length = extent
-    stretches, groups = tl.cdiv(pixels, length), channels // per_group
-    stretch, channel = entry // per_group, group % groups * per_group + entry % per_group
-    at, mask = (group // groups * stretches + stretch) * channels + channel, live & (stretch < stretches)
-    counts = tl.where(stretch < stretches, tl.minimum(length, pixels - stretch * length), 0)
+    chunks, groups = tl.cdiv(pixels, length), channels // per_group
+    chunk, channel = entry // per_group, group % groups * per_group + entry % per_group
+    at, mask = (group // groups * chunks + chunk) * channels + channel, live & (chunk < chunks)
+    counts = tl.where(chunk < chunks, tl.minimum(length, pixels - chunk * length), 0)
     return tl.load(sums[0] + at, mask, 0), tl.load(sums[1] + at, mask, 0), counts.to(sums[0].dtype.element_ty), channel
 
 
@@ -35,7 +35,7 @@ def pool_groups(
     ENTRIES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """With `eps` the mean and rstd. Without, the weighted means of the two sums: the backward's level and slope."""
+    """With `eps` the mean and rstd. Without, the weighted means of the two sums: grad_sum and grad_dot."""
     COMPUTE: tl.constexpr = sums[0].dtype.element_ty
     group = tl.program_id(0).to(INDEX) * GROUPS + tl.arange(0, GROUPS)[:, None]
     lane, live = tl.arange(0, ENTRIES)[None, :].to(INDEX), group < count
@@ -43,10 +43,10 @@ def pool_groups(
     firsts, seconds = tl.zeros((GROUPS, ENTRIES), COMPUTE), tl.zeros((GROUPS, ENTRIES), COMPUTE)
     if eps is None:
         for start in range(0, entries, ENTRIES):
-            levels, slopes, _, channel = _entries(sums, group, live, start + lane, extent)
+            grad_sums, grad_dots, _, channel = _entries(sums, group, live, start + lane, extent)
             weights = 1 if weight is None else load_vector(weight, channel, live, COMPUTE)
-            firsts += levels * weights
-            seconds += slopes * weights
+            firsts += grad_sums * weights
+            seconds += grad_dots * weights
         first = divide(tl.sum(firsts, 1, keep_dims=True), size)
         second = divide(tl.sum(seconds, 1, keep_dims=True), size)
     else:
@@ -71,7 +71,7 @@ def pool_channels(
     extent: Sequence[Number],
     samples: int,
 ) -> tuple[Tensor, Tensor]:
-    """`extent` is (pixels, channels, channels in a group, pixels in a stretch)."""
+    """`extent` is (pixels, channels, channels in a group, pixels in a chunk)."""
     count = samples * int(extent[1].value // extent[2].value)
     pooled = plan.allocate(sums[0].dtype, (count,)), plan.allocate(sums[0].dtype, (count,))
     # Two widths suffice for so little work, and each further one would be a compilation.

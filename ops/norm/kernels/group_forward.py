@@ -10,7 +10,7 @@ from ...core.language import jit, tl
 from ...core.plan import Plan, Scalar, Tensor, integer, real
 from ...engines.moments import record, standardise
 from ...engines.rows import NO_EPILOGUE
-from .groups import GroupShape, channel_weights, group_tile, part_masks, tile_indices
+from .groups import GroupShape, channel_weights, group_tile, subtile_masks, tile_indices
 from .split_forward import normalise_split_rows
 
 
@@ -24,26 +24,26 @@ def group_forward(
     eps: tl.tensor,
     groups: tl.tensor,
     channels: tl.tensor,
-    size: tl.tensor,
+    spatial_size: tl.tensor,
     per_element: tl.tensor,
     GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     INDEX: tl.constexpr,
 ) -> None:
     COMPUTE: tl.constexpr = eps.dtype
-    group, channel, columns = tile_indices(tl.program_id(0).to(INDEX) * GROUPS, GROUPS, CHANNELS, COLUMNS, PARTS)
+    group, channel, columns = tile_indices(tl.program_id(0).to(INDEX) * GROUPS, GROUPS, CHANNELS, COLUMNS, SUBTILES)
     present = (group < groups) & (channel < channels)
-    masks = part_masks(present, columns, size, PARTS)
-    values = [tl.load(x[0] + offsets(x, (group, channel, columns[i])), masks[i], 0).to(COMPUTE) for i in PARTS]
+    masks = subtile_masks(present, columns, spatial_size, SUBTILES)
+    values = [tl.load(x[0] + offsets(x, (group, channel, columns[i])), masks[i], 0).to(COMPUTE) for i in SUBTILES]
     values, mean, variance, rstd = standardise(
-        values, masks, channels * size, per_element, eps, PARTS, True, x[0].dtype.element_ty == COMPUTE
+        values, masks, channels * spatial_size, per_element, eps, SUBTILES, True, x[0].dtype.element_ty == COMPUTE
     )
     weights = channel_weights(weight, group, channel, present, COMPUTE)
     if bias is not None:
         biases = channel_weights(bias, group, channel, present, COMPUTE)
-    for i in tl.static_range(len(PARTS)):
+    for i in tl.static_range(len(SUBTILES)):
         value = values[i] * weights
         if bias is not None:
             value += biases
@@ -54,7 +54,7 @@ def group_forward(
 def normalise_groups(
     plan: Plan,
     x: Tensor,
-    planes: GroupShape,
+    shape: GroupShape,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: Scalar,
@@ -62,14 +62,14 @@ def normalise_groups(
     y: Tensor,
 ) -> None:
     compute = compute_type(x.dtype)
-    groups, width = planes.samples * planes.groups, planes.channels * planes.size
+    groups, width = shape.samples * shape.groups, shape.channels * shape.spatial_size
     index = index_type(x, weight or x, bias or x)
-    tile = group_tile(planes.channels, planes.size, x.dtype.itemsize, 1)
+    tile = group_tile(shape.channels, shape.spatial_size, x.dtype.itemsize, 1)
     if tile is None:
-        matrices = as_matrix(planes.split(x), 2), as_matrix(planes.split(y), 2)
-        parameters = planes.parameter(weight), planes.parameter(bias)
+        matrices = as_matrix(shape.grouped(x), 2), as_matrix(shape.grouped(y), 2)
+        parameters = shape.parameter(weight), shape.parameter(bias)
         arguments = *matrices, *parameters, statistics, eps.passed_as(compute)
-        normalise_split_rows(plan, arguments, NO_EPILOGUE, groups, width, index, planes.size)
+        normalise_split_rows(plan, arguments, NO_EPILOGUE, groups, width, index, shape.spatial_size)
         return
     if cdiv(groups, tile.groups) > plan.device.max_programs:
         across = tile.channels * tile.columns * tile.subtiles
@@ -77,8 +77,8 @@ def normalise_groups(
     plan.launch(
         group_forward,
         cdiv(groups, tile.groups),
-        *(planes.operand(x), planes.operand(y), planes.parameter(weight), planes.parameter(bias)),
-        *(statistics, eps.passed_as(compute), integer(groups), *planes.extent(x.vector), real(1 / width, compute)),
+        *(shape.operand(x), shape.operand(y), shape.parameter(weight), shape.parameter(bias)),
+        *(statistics, eps.passed_as(compute), integer(groups), *shape.extent(x.vector), real(1 / width, compute)),
         *(*tile.constants(), index),
         threads=tile.threads,
     )

@@ -1,4 +1,4 @@
-"""How group norm and instance norm see a tensor: as groups of channels, each channel a plane of elements."""
+"""How group norm and instance norm see a tensor: as groups of channels, each of `spatial_size` (HxW) elements."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from ...core.plan import VECTOR_BYTES, Operand, Tensor, cached, integer
 
 @jit
 def tile_indices(
-    first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.tuple
+    first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, SUBTILES: tl.tuple
 ) -> tl.tuple:
-    """The groups, the channels, and the columns of each part. A plane comes in parts as a row does in rows.py."""
+    """The groups, the channels, and the columns of each subtile. A channel is cut up as a row is in engines/rows.py."""
     group = first + tl.arange(0, GROUPS)[:, None, None]
     channel = tl.arange(0, CHANNELS)[None, :, None].to(first.dtype)
-    return group, channel, [i * COLUMNS + tl.arange(0, COLUMNS)[None, None, :].to(first.dtype) for i in PARTS]
+    return group, channel, [i * COLUMNS + tl.arange(0, COLUMNS)[None, None, :].to(first.dtype) for i in SUBTILES]
 
 
 @jit
-def part_masks(present: tl.tensor, columns: tl.tuple, size: tl.tensor, PARTS: tl.tuple) -> tl.tuple:
-    """Only the last part can pass the end of the plane."""
-    return [present & (columns[i] < size) if i == len(PARTS) - 1 else present for i in PARTS]
+def subtile_masks(present: tl.tensor, columns: tl.tuple, spatial_size: tl.tensor, SUBTILES: tl.tuple) -> tl.tuple:
+    """Only the last subtile can pass the end of the channel."""
+    return [present & (columns[i] < spatial_size) if i == len(SUBTILES) - 1 else present for i in SUBTILES]
 
 
 @jit
-def plane_sum(values: tl.tuple) -> tl.tensor:
+def spatial_sum(values: tl.tuple) -> tl.tensor:
     total = values[0]
     for i in tl.static_range(1, len(values)):
         total += values[i]
@@ -57,19 +57,19 @@ class GroupShape(NamedTuple):
     groups: int
     channels: int
     """In each group."""
-    size: int
+    spatial_size: int
 
-    def split(self, tensor: Tensor) -> Tensor:
+    def grouped(self, tensor: Tensor) -> Tensor:
         """(samples, channels, ...) as (samples, groups, channels, ...)."""
         sample, channel, *rest = tensor.strides
         shape = self.samples, self.groups, self.channels, *tensor.shape[2:]
         return tensor.view(shape, (sample, channel * self.channels, channel, *rest))
 
     def operand(self, tensor: Tensor) -> Operand:
-        """With an axis each for the groups of all samples, the channels of a group, and the plane."""
-        tensor = self.split(tensor)
+        """With an axis each for the groups of all samples, the channels of a group, and the spatial dimensions."""
+        tensor = self.grouped(tensor)
         axes = dims_of(tensor, 0, 2), dims_of(tensor, 2, 3), dims_of(tensor, 3)
-        return operand(tensor, *axes, vector=vector_within(self.size, tensor.vector))
+        return operand(tensor, *axes, vector=vector_within(self.spatial_size, tensor.vector))
 
     def parameter(self, tensor: Tensor | None) -> Operand | None:
         """A value for each channel, by the groups of all samples and by the channels of a group."""
@@ -80,8 +80,8 @@ class GroupShape(NamedTuple):
         return operand(tensor, groups, merge([(self.channels, stride)]) or ((1, 0),))
 
     def extent(self, vector: int) -> tuple[Any, ...]:
-        return integer(self.channels, vector if self.size == 1 else 1), integer(
-            self.size, vector_within(self.size, vector)
+        return integer(self.channels, vector if self.spatial_size == 1 else 1), integer(
+            self.spatial_size, vector_within(self.spatial_size, vector)
         )
 
 
@@ -97,32 +97,32 @@ class GroupTile(NamedTuple):
     subtiles: int = 1
 
     def constants(self) -> tuple[Any, ...]:
-        """GROUPS, CHANNELS, COLUMNS and PARTS."""
+        """GROUPS, CHANNELS, COLUMNS and SUBTILES."""
         return self.groups, self.channels, self.columns, tuple(range(self.subtiles))
 
 
 @cached
-def group_tile(channels: int, size: int, itemsize: int, operands: int) -> GroupTile | None:
+def group_tile(channels: int, spatial_size: int, itemsize: int, operands: int) -> GroupTile | None:
     """None if a group of that many tensors does not fit in registers."""
-    channels, columns, vector = power_of_two(channels), power_of_two(size), VECTOR_BYTES // itemsize
+    channels, columns, vector = power_of_two(channels), power_of_two(spatial_size), VECTOR_BYTES // itemsize
     elements = channels * columns
     if elements * operands * itemsize > 65536:
         return None
-    load = vector_within(size, vector) if size % vector_within(size, vector) == 0 else 1
-    if size > 16 and (load < vector or (size < columns * 7 // 8 and size > 16 * vector)):
-        return _parted_tile(channels, size, load, operands)
-    # GroupShape narrower than a warp's load, and odd ones, are read in pieces that take more registers.
-    share = 4 * vector // operands if columns >= 32 * vector and size % vector == 0 else vector
-    threads = min(512, max(32 if share > vector or size % vector else 128, elements // share))
-    return GroupTile(max(1, threads * share // elements), channels, columns, threads)
+    load = vector_within(spatial_size, vector) if spatial_size % vector_within(spatial_size, vector) == 0 else 1
+    if spatial_size > 16 and (load < vector or (spatial_size < columns * 7 // 8 and spatial_size > 16 * vector)):
+        return _subtiled(channels, spatial_size, load, operands)
+    # Channels narrower than a warp's load, and odd ones, are read in short loads that take more registers.
+    per_thread = 4 * vector // operands if columns >= 32 * vector and spatial_size % vector == 0 else vector
+    threads = min(512, max(32 if per_thread > vector or spatial_size % vector else 128, elements // per_thread))
+    return GroupTile(max(1, threads * per_thread // elements), channels, columns, threads)
 
 
-def _parted_tile(channels: int, size: int, load: int, operands: int) -> GroupTile | None:
-    """Parts leave few lanes idle, and keep each plane to few threads, between which sums are slow."""
-    cuts = 8 if load == 1 and (size > 64 or (size > 32 and channels <= 8)) else 4
-    columns = power_of_two(size) // cuts
+def _subtiled(channels: int, spatial_size: int, load: int, operands: int) -> GroupTile | None:
+    """Subtiles leave few lanes idle, and keep each channel to few threads, between which sums are slow."""
+    cuts = 8 if load == 1 and (spatial_size > 64 or (spatial_size > 32 and channels <= 8)) else 4
+    columns = power_of_two(spatial_size) // cuts
     lanes = channels * columns // load
     if lanes > (1024 if load > 1 else 2048 // operands):
         return None
     threads = min(512, max(128, min(lanes, max(256, channels * columns * cuts // 32))))
-    return GroupTile(max(1, 128 // lanes), channels, columns, threads, cdiv(size, columns))
+    return GroupTile(max(1, 128 // lanes), channels, columns, threads, cdiv(spatial_size, columns))

@@ -5,10 +5,10 @@ With n = (x - mean) * rstd, the upstream gradient g and h = g * weight:
     d_x      = (h - mean(h) - n * mean(h * n)) * rstd     (means along the row)
     d_weight = sum(g * n),  d_bias = sum(g)               (sums down the columns)
 
-RMS norm has no mean, and so no mean(h).
+In the code, `grad_sum` is the sum or mean of h, and `grad_dot` that of h * n. RMS norm has no mean, and no `grad_sum`.
 
-One pass gives all three. A few long-lived programs each keep their share of the column sums in registers. Rows too wide
-for that are taken in blocks of columns, after a first pass that finds the two row means.
+One pass gives all three. A few long-lived programs each keep partial sums of the columns in registers. Rows too wide
+for that are split among programs, after a first pass (split_row_backward.py) that finds the two sums along each row.
 """
 
 from __future__ import annotations
@@ -52,86 +52,89 @@ def row_norm_backward(
     means: tl.tuple,
     rstds: tl.tuple,
     bias: tl.tuple,
-    gate: tl.tuple,
-    GATE: tl.constexpr,
+    epilogue: tl.tuple,
+    EPILOGUE: tl.constexpr,
     row_sums: tl.tensor,
     d_x: tl.tuple,
-    weight_shares: tl.tensor,
-    bias_shares: tl.tensor,
+    weight_partials: tl.tensor,
+    bias_partials: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     per_column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     PEEL: tl.constexpr,
     STAGES: tl.constexpr,
-    WIDE: tl.constexpr,
+    SPLIT: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     COMPUTE: tl.constexpr = per_column.dtype
-    blocks = tl.cdiv(width, COLUMNS) if WIDE else 1
-    program = tl.program_id(0).to(INDEX) // blocks
-    step = tl.num_programs(0).to(INDEX) // blocks * ROWS
-    offset = tl.program_id(0).to(INDEX) % blocks * COLUMNS if WIDE else 0
-    if WIDE:
+    splits = tl.cdiv(width, COLUMNS) if SPLIT else 1
+    program = tl.program_id(0).to(INDEX) // splits
+    step = tl.num_programs(0).to(INDEX) // splits * ROWS
+    offset = tl.program_id(0).to(INDEX) % splits * COLUMNS if SPLIT else 0
+    if SPLIT:
         column = offset + tl.arange(0, COLUMNS)[None, :]
-        parts = ((column, column < width),)
+        subtiles = ((column, column < width),)
     else:
-        parts = column_subtiles(program, width, COLUMNS, PARTS, PEEL)
+        subtiles = column_subtiles(program, width, COLUMNS, SUBTILES, PEEL)
     if weight is not None:
-        weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
+        weights = [load_vector(weight, subtile[0], subtile[1], COMPUTE) for subtile in subtiles]
     if bias is not None:
-        biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
-    d_weight = [tl.zeros((ROWS, part[0].shape[1]), COMPUTE) for part in parts]
-    d_bias = [tl.zeros((ROWS, part[0].shape[1]), COMPUTE) for part in parts]
+        biases = [load_vector(bias, subtile[0], subtile[1], COMPUTE) for subtile in subtiles]
+    d_weight = [tl.zeros((ROWS, subtile[0].shape[1]), COMPUTE) for subtile in subtiles]
+    d_bias = [tl.zeros((ROWS, subtile[0].shape[1]), COMPUTE) for subtile in subtiles]
     start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
-    grad_edge = load_remainder(grad, start + spread, rows, parts, PEEL)
-    x_edge = load_remainder(x, start + spread, rows, parts, PEEL)
+    grad_remainder = load_remainder(grad, start + spread, rows, subtiles, PEEL)
+    x_remainder = load_remainder(x, start + spread, rows, subtiles, PEEL)
 
     for first in tl.range(start, rows, step, num_stages=STAGES):
         row = first + spread
         live = row < rows
-        g = load_subtiles(grad, grad_edge, row, live, parts, PEEL, COMPUTE)
-        n = load_subtiles(x, x_edge, row, live, parts, PEEL, COMPUTE)
-        grad_edge = load_remainder(grad, row + step, rows, parts, PEEL)
-        x_edge = load_remainder(x, row + step, rows, parts, PEEL)
+        g = load_subtiles(grad, grad_remainder, row, live, subtiles, PEEL, COMPUTE)
+        n = load_subtiles(x, x_remainder, row, live, subtiles, PEEL, COMPUTE)
+        grad_remainder = load_remainder(grad, row + step, rows, subtiles, PEEL)
+        x_remainder = load_remainder(x, row + step, rows, subtiles, PEEL)
         if means is not None:
             mean = load_vector(means, row, live, COMPUTE)
             n = [value - mean for value in n]
         rstd = load_vector(rstds, row, live, COMPUTE)
         n = [value * rstd for value in n]
-        if GATE is not None:
-            y = n if weight is None else [n[i] * weights[i] for i in PARTS]
-            y = y if bias is None else [y[i] + biases[i] for i in PARTS]
-            g = [GATE(gate, g[i], y[i], row, live, offset + i * COLUMNS, parts[i][0], parts[i][1]) for i in PARTS]
-        if weight_shares is not None:
-            d_weight = [d_weight[i] + g[i] * n[i] for i in PARTS]
-        if bias_shares is not None:
-            d_bias = [d_bias[i] + g[i] for i in PARTS]
+        if EPILOGUE is not None:
+            y = n if weight is None else [n[i] * weights[i] for i in SUBTILES]
+            y = y if bias is None else [y[i] + biases[i] for i in SUBTILES]
+            g = [
+                EPILOGUE(epilogue, g[i], y[i], row, live, offset + i * COLUMNS, subtiles[i][0], subtiles[i][1])
+                for i in SUBTILES
+            ]
+        if weight_partials is not None:
+            d_weight = [d_weight[i] + g[i] * n[i] for i in SUBTILES]
+        if bias_partials is not None:
+            d_bias = [d_bias[i] + g[i] for i in SUBTILES]
         if d_x is not None:
             if weight is not None:
-                g = [g[i] * weights[i] for i in PARTS]
-            slope = tl.load(row_sums + 2 * row + 1, live, 0) if WIDE else row_sum([g[i] * n[i] for i in PARTS])
-            slope *= per_column
+                g = [g[i] * weights[i] for i in SUBTILES]
+            grad_dot = tl.load(row_sums + 2 * row + 1, live, 0) if SPLIT else row_sum([g[i] * n[i] for i in SUBTILES])
+            grad_dot *= per_column
             if means is not None:
-                level = (tl.load(row_sums + 2 * row, live, 0) if WIDE else row_sum(g)) * per_column
-                g = [value - level for value in g]
-            for i in tl.static_range(len(parts)):
-                store_subtile(d_x, (g[i] - n[i] * slope) * rstd, row, live, parts, i, PEEL)
+                grad_sum = (tl.load(row_sums + 2 * row, live, 0) if SPLIT else row_sum(g)) * per_column
+                g = [value - grad_sum for value in g]
+            for i in tl.static_range(len(subtiles)):
+                store_subtile(d_x, (g[i] - n[i] * grad_dot) * rstd, row, live, subtiles, i, PEEL)
 
-    if weight_shares is not None:
-        store_partials(weight_shares + program * width, d_weight, parts)
-    if bias_shares is not None:
-        store_partials(bias_shares + program * width, d_bias, parts)
+    if weight_partials is not None:
+        store_partials(weight_partials + program * width, d_weight, subtiles)
+    if bias_partials is not None:
+        store_partials(bias_partials + program * width, d_bias, subtiles)
 
 
 @cached
-def backward_tile(device: Device, width: int, itemsize: int, peeled: int, gated: bool) -> RowTile:
-    """A tile narrower than `width` means that rows do not fit in registers. A gate's tensors take half of those."""
+def backward_tile(device: Device, width: int, itemsize: int, peeled: int, has_epilogue: bool) -> RowTile:
+    """A tile narrower than `width` means that rows do not fit in registers. An epilogue's tensors take half."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
-    vectors, column_bytes = (2, 3 * itemsize) if gated else (4, 2 * itemsize)
-    if width > (12288 if itemsize == 2 and peeled == 1 and not gated else 8192 * vectors // max(4, itemsize)):
+    vectors, column_bytes = (2, 3 * itemsize) if has_epilogue else (4, 2 * itemsize)
+    if width > (12288 if itemsize == 2 and peeled == 1 and not has_epilogue else 8192 * vectors // max(4, itemsize)):
         return RowTile(vectors // 2, 128 * vector, 128).prefetching(device, 8 // vectors, 128 * vector, column_bytes)
     if columns <= 128:
         tile = RowTile(128 * vectors * vector // columns, columns, 256)
@@ -140,7 +143,7 @@ def backward_tile(device: Device, width: int, itemsize: int, peeled: int, gated:
         # No more threads than vectors in a row, or the compiler moves every tile into the layout of the weights.
         threads = min(most, columns // vector)
         tile = spanning(max(1, vectors * vector * min(128, threads) // columns), width, threads, vector)
-    # Each further program adds its share of the column sums to the traffic.
+    # Each further program adds its partial sums to the traffic.
     resident = max(1, 1024 // vectors // tile.threads) if width * itemsize < 4096 or peeled > 1 else 1
     return tile.prefetching(device, resident, width, column_bytes)
 
@@ -164,51 +167,51 @@ def row_norm_gradients(
     d_x: Tensor | None,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
-    gate: Epilogue = NO_EPILOGUE,
+    epilogue: Epilogue = NO_EPILOGUE,
     bias: Tensor | None = None,
 ) -> None:
     """Fill whichever of the outputs are given.
 
-    A gate's function takes (its arguments, g, y, row, live, first column, columns, mask), and returns the gradient of
-    the norm's own result y. Only y needs the `bias`. It is None in a first pass, which must write nothing.
+    An epilogue's function takes (its arguments, g, y, row, live, first column, columns, mask), and returns the gradient
+    of the norm's own result y. Only y needs the `bias`. It is None in a first pass, which must write nothing.
     """
-    device, compute, gated = plan.device, compute_type(x.dtype), gate is not NO_EPILOGUE
+    device, compute, has_epilogue = plan.device, compute_type(x.dtype), epilogue is not NO_EPILOGUE
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    peeled = 1 if gated else peel_of(width, [x, grad, d_x or x])
+    peeled = 1 if has_epilogue else peel_of(width, [x, grad, d_x or x])
     tile = backward_tile(
-        device, max(width, gate.least_width), max(x.dtype.itemsize, grad.dtype.itemsize), peeled, gated
+        device, max(width, epilogue.least_width), max(x.dtype.itemsize, grad.dtype.itemsize), peeled, has_epilogue
     )
     if d_x and is_columnar(d_x, axis) and width <= 1024:
         tile = columnar_tile(width, x.dtype.itemsize)
-    blocks = cdiv(width, tile.columns * tile.subtiles)
-    peeled = peeled if blocks == 1 else 1
+    splits = cdiv(width, tile.columns * tile.subtiles)
+    peeled = peeled if splits == 1 else 1
     if d_x and needs_staging(x, axis, tile.rows) and can_stage(x, d_x):
         x = staged(plan, x, d_x)
     elif d_x and needs_staging(grad, axis, tile.rows) and can_stage(grad, d_x):
         grad = staged(plan, grad, d_x)
-    index = index_type(grad, x, means or x, rstds, weight or x, bias or x, *gate.tensors)
+    index = index_type(grad, x, means or x, rstds, weight or x, bias or x, *epilogue.tensors)
     inputs = as_matrix(grad, axis), as_matrix(x, axis), as_vector(weight), as_vector(means), as_vector(rstds)
 
     row_sums = None
-    if blocks > 1 and d_x:
-        row_sums = sum_gradients(plan, inputs, rows, width, index, gate)
+    if splits > 1 and d_x:
+        row_sums = sum_gradients(plan, inputs, rows, width, index, epilogue)
         if row_sums.shape[1] > 1:
             row_sums = reduce_dims(plan, row_sums, [1], False, compute)
 
     outputs = [out for out in (d_weight, d_bias) if out]
-    filling = max(1, tile.programs(device, rows * blocks, peeled) // blocks)
+    filling = max(1, tile.programs(device, rows * splits, peeled) // splits)
     programs = partial_sum_programs(x, filling, cdiv(rows, tile.rows), outputs, peeled)
-    shares = allocate_partials(plan, programs, outputs)
+    partials = allocate_partials(plan, programs, outputs)
     plan.launch(
         row_norm_backward,
-        programs * blocks,
+        programs * splits,
         *inputs,
-        *(as_vector(bias), gate.arguments, gate.function, row_sums),
-        *(d_x and as_matrix(d_x, axis), d_weight and shares[0], d_bias and shares[-1]),
+        *(as_vector(bias), epilogue.arguments, epilogue.function, row_sums),
+        *(d_x and as_matrix(d_x, axis), d_weight and partials[0], d_bias and partials[-1]),
         *(row_count(rows, axis, x, grad), integer(width, x.vector), real(1 / width, compute)),
-        *(*tile.constants(peeled), blocks > 1, index),
+        *(*tile.constants(peeled), splits > 1, index),
         threads=tile.threads,
         # With one column, h - mean(h) must be zero, not the rounding error of h that a fused product would leave.
         fuse_multiply_add=width > 1,
     )
-    sum_partials(plan, shares, outputs)
+    sum_partials(plan, partials, outputs)

@@ -39,14 +39,14 @@ def row_norm(
     bias: tl.tuple,
     statistics: tl.tuple,
     eps: tl.tensor,
-    gate: tl.tuple,
-    GATE: tl.constexpr,
+    epilogue: tl.tuple,
+    EPILOGUE: tl.constexpr,
     rows: tl.tensor,
     width: tl.tensor,
     per_column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     PEEL: tl.constexpr,
     STAGES: tl.constexpr,
     INDEX: tl.constexpr,
@@ -57,40 +57,44 @@ def row_norm(
     # A program that loops keeps the parameters in registers. One that does not has better uses for those.
     KEEP: tl.constexpr = STAGES > 1
     program, step = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX) * ROWS
-    parts = column_subtiles(program, width, COLUMNS, PARTS, PEEL)
+    subtiles = column_subtiles(program, width, COLUMNS, SUBTILES, PEEL)
     if KEEP and weight is not None:
-        weights = [load_vector(weight, part[0], part[1], COMPUTE) for part in parts]
+        weights = [load_vector(weight, subtile[0], subtile[1], COMPUTE) for subtile in subtiles]
     if KEEP and bias is not None:
-        biases = [load_vector(bias, part[0], part[1], COMPUTE) for part in parts]
+        biases = [load_vector(bias, subtile[0], subtile[1], COMPUTE) for subtile in subtiles]
     start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
-    edge = load_remainder(x, start + spread, rows, parts, PEEL)
+    remainder = load_remainder(x, start + spread, rows, subtiles, PEEL)
 
     for first in tl.range(start, rows, step, num_stages=STAGES):
         row = first + spread
         live = row < rows
-        values = load_subtiles(x, edge, row, live, parts, PEEL, COMPUTE)
-        edge = load_remainder(x, row + step, rows, parts, PEEL)
-        if GATE is not None:
-            factors = [GATE(gate, row, live, i * COLUMNS, parts[i][0], parts[i][1], COMPUTE) for i in PARTS]
-        masks = [part[1] for part in parts]
-        values, mean, variance, rstd = standardise(values, masks, width, per_column, eps, PARTS, CENTRE, REFINE)
-        for i in tl.static_range(len(parts)):
+        values = load_subtiles(x, remainder, row, live, subtiles, PEEL, COMPUTE)
+        remainder = load_remainder(x, row + step, rows, subtiles, PEEL)
+        if EPILOGUE is not None:
+            factors = [
+                EPILOGUE(epilogue, row, live, i * COLUMNS, subtiles[i][0], subtiles[i][1], COMPUTE) for i in SUBTILES
+            ]
+        masks = [subtile[1] for subtile in subtiles]
+        values, mean, variance, rstd = standardise(values, masks, width, per_column, eps, SUBTILES, CENTRE, REFINE)
+        for i in tl.static_range(len(subtiles)):
             value = values[i]
             if weight is not None:
-                value *= weights[i] if KEEP else load_vector(weight, parts[i][0], parts[i][1], COMPUTE)
+                value *= weights[i] if KEEP else load_vector(weight, subtiles[i][0], subtiles[i][1], COMPUTE)
             if bias is not None:
-                value += biases[i] if KEEP else load_vector(bias, parts[i][0], parts[i][1], COMPUTE)
-            if GATE is not None:
+                value += biases[i] if KEEP else load_vector(bias, subtiles[i][0], subtiles[i][1], COMPUTE)
+            if EPILOGUE is not None:
                 value *= factors[i]
-            store_subtile(y, value, row, live, parts, i, PEEL)
+            store_subtile(y, value, row, live, subtiles, i, PEEL)
         record(statistics, row, live, mean, variance, rstd)
 
 
 @cached
-def forward_tile(device: Device, width: int, itemsize: int, peeled: int, columnar: bool, gated: bool) -> RowTile | None:
+def forward_tile(
+    device: Device, width: int, itemsize: int, peeled: int, columnar: bool, has_epilogue: bool
+) -> RowTile | None:
     """None if a row does not fit in registers. Few threads with many elements each repeat the least work a row."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
-    if columns * max(4, itemsize) > (65536 if gated or peeled > 1 else 131072) or width * itemsize > 65536:
+    if columns * max(4, itemsize) > (65536 if has_epilogue or peeled > 1 else 131072) or width * itemsize > 65536:
         return None
     if columnar and columns <= 1024:
         rows = max(SECTOR_BYTES // itemsize, 2048 // columns)
@@ -98,13 +102,13 @@ def forward_tile(device: Device, width: int, itemsize: int, peeled: int, columna
     if columns <= 128:
         # With more threads than columns, the compiler loads the parameters in the layout of the rows.
         return RowTile(512 * vector // columns, columns, 256)
-    least, vectors = (32, 2 if gated else 4) if itemsize == 2 else (min(128, columns // vector), 2)
-    threads = min(512, max(least, power_of_two(cdiv(width, (3 if gated else 6) * vector))))
+    least, vectors = (32, 2 if has_epilogue else 4) if itemsize == 2 else (min(128, columns // vector), 2)
+    threads = min(512, max(least, power_of_two(cdiv(width, (3 if has_epilogue else 6) * vector))))
     tile = spanning(max(1, vectors * vector * threads // columns), width, threads, vector)
-    if gated and itemsize == 2 and 768 < width <= 4096 and width % vector == 0:
+    if has_epilogue and itemsize == 2 and 768 < width <= 4096 and width % vector == 0:
         # Drawing the mask takes long enough to leave the memory idle, unless other loads are under way.
         return tile._replace(rows=2) if width <= 1024 else tile.prefetching(device, 512 // threads, width, 2 * itemsize)
-    if peeled > 1 or (24576 < width * itemsize <= 32768 and not gated):
+    if peeled > 1 or (24576 < width * itemsize <= 32768 and not has_epilogue):
         # Unaligned parameters are slow to load, and a program this large is alone on its multiprocessor.
         return tile.prefetching(device, max(1, 256 // threads), width, itemsize)
     return tile
@@ -120,29 +124,32 @@ def normalise_rows(
     means: Tensor | None,
     rstds: Tensor,
     y: Tensor,
-    gate: Epilogue = NO_EPILOGUE,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
     """Normalise over the dimensions from `axis` on, about zero if there are no `means`. The statistics are contiguous.
 
-    A gate's function takes (its arguments, row, live, first column, columns, mask, COMPUTE), and returns y's factor.
+    An epilogue's function takes (its arguments, row, live, first column, columns, mask, COMPUTE), and returns the
+    factor by which to multiply y.
     """
-    device, gated = plan.device, gate is not NO_EPILOGUE
+    device, has_epilogue = plan.device, epilogue is not NO_EPILOGUE
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    peeled = 1 if gated else peel_of(width, [x, y])
-    tile = forward_tile(device, max(width, gate.least_width), x.dtype.itemsize, peeled, is_columnar(x, axis), gated)
+    peeled = 1 if has_epilogue else peel_of(width, [x, y])
+    tile = forward_tile(
+        device, max(width, epilogue.least_width), x.dtype.itemsize, peeled, is_columnar(x, axis), has_epilogue
+    )
     if needs_staging(x, axis, tile.rows if tile else 1) and can_stage(x, y):
         x = staged(plan, x, y)
-    index = index_type(x, weight or x, bias or x, *gate.tensors)
+    index = index_type(x, weight or x, bias or x, *epilogue.tensors)
     statistics = means, rstds, None, None
     arguments = as_matrix(x, axis), as_matrix(y, axis), as_vector(weight), as_vector(bias), statistics, eps
     if tile is None:
-        normalise_split_rows(plan, arguments, gate, rows, width, index)
+        normalise_split_rows(plan, arguments, epilogue, rows, width, index)
         return
     plan.launch(
         row_norm,
         min(tile.programs(device, rows, peeled), max(peeled, device.max_programs // peeled * peeled)),
         *arguments,
-        *gate[:2],
+        *epilogue[:2],
         row_count(rows, axis, x),
         integer(width, x.vector),
         real(1 / width, compute_type(x.dtype)),

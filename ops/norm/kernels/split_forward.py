@@ -1,4 +1,4 @@
-"""Forward pass of the norms on rows too wide for registers. Each piece of a row is read twice, once from cache."""
+"""Forward pass of the norms on rows too wide for registers. Each split of a row is read twice, once from cache."""
 
 from __future__ import annotations
 
@@ -22,23 +22,23 @@ def _parameter(
     first: tl.tensor,
     column: tl.tensor,
     width: tl.tensor,
-    plane: tl.tensor,
-    LONG_PLANES: tl.constexpr,
+    spatial_size: tl.tensor,
+    LONG_CHANNELS: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> tl.tensor:
-    """A row norm's parameters have a value for each column. A group norm's have one for each `plane` columns."""
-    if plane is None:
+    """A row norm's parameters have a value for each column. A group norm's have one for each channel."""
+    if spatial_size is None:
         return tl.load(parameter[0] + offsets(parameter, (column,)), column < width, 0).to(COMPUTE)
-    elif LONG_PLANES:
-        # The columns lie in at most two planes.
-        channel = first // plane
-        edge = (channel + 1) * plane
+    elif LONG_CHANNELS:
+        # The columns lie in at most two channels.
+        channel = first // spatial_size
+        boundary = (channel + 1) * spatial_size
         early = tl.load(parameter[0] + offsets(parameter, (row, channel)))
-        late = tl.load(parameter[0] + offsets(parameter, (row, channel + 1)), edge < width, 0)
-        return tl.where(column < edge, early.to(COMPUTE), late.to(COMPUTE))
+        late = tl.load(parameter[0] + offsets(parameter, (row, channel + 1)), boundary < width, 0)
+        return tl.where(column < boundary, early.to(COMPUTE), late.to(COMPUTE))
     else:
         # Without a mask, the compiler loads once for each vector.
-        channel = locate(column, (0, plane, 1))
+        channel = locate(column, (0, spatial_size, 1))
         return tl.load(parameter[0] + offsets(parameter, (row, tl.where(column < width, channel, 0)))).to(COMPUTE)
 
 
@@ -50,35 +50,35 @@ def split_norm(
     bias: tl.tuple,
     statistics: tl.tuple,
     eps: tl.tensor,
-    gate: tl.tuple,
-    GATE: tl.constexpr,
-    board: tl.tuple,
+    epilogue: tl.tuple,
+    EPILOGUE: tl.constexpr,
+    workspace: tl.tuple,
     width: tl.tensor,
     length: tl.tensor,
-    plane: tl.tensor,
+    spatial_size: tl.tensor,
     LANES: tl.constexpr,
-    PARTS: tl.tuple,
+    SUBTILES: tl.tuple,
     COLUMNS: tl.constexpr,
     SLOTS: tl.constexpr,
-    LONG_PLANES: tl.constexpr,
+    LONG_CHANNELS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program for each piece of a row, of this `length`. Without a `board`, that is the whole row."""
+    """One program for each split of a row, of this `length`. Without a `workspace`, that is the whole row."""
     COMPUTE: tl.constexpr = eps.dtype
     CENTRE: tl.constexpr = statistics[0] is not None
-    pieces = tl.cdiv(width, length).to(tl.int32)
-    row, own = (tl.program_id(0) // pieces).to(INDEX), tl.program_id(0) % pieces
-    if board is None:
-        mean, variance = streamed(x, row, 0, width, LANES, PARTS, CENTRE, COMPUTE)
+    splits = tl.cdiv(width, length).to(tl.int32)
+    row, own = (tl.program_id(0) // splits).to(INDEX), tl.program_id(0) % splits
+    if workspace is None:
+        mean, variance = streamed(x, row, 0, width, LANES, SUBTILES, CENTRE, COMPUTE)
     else:
-        piece, known = own, nothing_known(board, pieces, SLOTS)
-        while piece < pieces:
-            skipped = piece.to(INDEX) * length
+        split, known = own, nothing_known(workspace, splits, SLOTS)
+        while split < splits:
+            skipped = split.to(INDEX) * length
             count = tl.minimum(length, width - skipped)
-            centre, spread = streamed(x, row, skipped, count, LANES, PARTS, CENTRE, COMPUTE)
-            piece, known = exchange(board, known, row, pieces, own, piece, centre, spread * count)
+            centre, spread = streamed(x, row, skipped, count, LANES, SUBTILES, CENTRE, COMPUTE)
+            split, known = exchange(workspace, known, row, splits, own, split, centre, spread * count)
         slot = tl.arange(0, SLOTS).to(INDEX)
-        counts = tl.where(slot < pieces, tl.minimum(length, width - slot * length), 0).to(COMPUTE)
+        counts = tl.where(slot < splits, tl.minimum(length, width - slot * length), 0).to(COMPUTE)
         mean, variance = pooled(counts, known[0].to(COMPUTE, bitcast=True), known[1].to(COMPUTE, bitcast=True), width)
     rstd = inverse_deviation(variance, eps)
     record(statistics, row, own == 0, mean, variance, rstd)
@@ -93,48 +93,58 @@ def split_norm(
         values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy="evict_first")
         values = (values.to(COMPUTE) - mean) * rstd
         if weight is not None:
-            values *= _parameter(weight, row, first, column, width, plane, LONG_PLANES, COMPUTE)
+            values *= _parameter(weight, row, first, column, width, spatial_size, LONG_CHANNELS, COMPUTE)
         if bias is not None:
-            values += _parameter(bias, row, first, column, width, plane, LONG_PLANES, COMPUTE)
-        if GATE is not None:
+            values += _parameter(bias, row, first, column, width, spatial_size, LONG_CHANNELS, COMPUTE)
+        if EPILOGUE is not None:
             rows = row + tl.zeros((1, 1), INDEX)
             values *= tl.reshape(
-                GATE(gate, rows, rows >= 0, first, column[None, :], live[None, :], COMPUTE), (COLUMNS,)
+                EPILOGUE(epilogue, rows, rows >= 0, first, column[None, :], live[None, :], COMPUTE), (COLUMNS,)
             )
         y_pointers = y[0] + offsets(y, (row, column))
         tl.store(y_pointers, convert(values, y[0].dtype.element_ty), live, eviction_policy="evict_first")
 
 
 def split_tile(width: int, itemsize: int) -> SplitTile:
-    """Small pieces keep what is in flight within the cache. Half precision needs larger ones to repay the exchange."""
+    """Small splits keep what is in flight within the cache. Half precision needs larger ones to repay the exchange."""
     if width * itemsize <= 2**16 or width * itemsize > 2**22:
         return SplitTile(256, 4, 4)
     return SplitTile(128, 4, 4) if itemsize == 2 else SplitTile(128, 8, 1)
 
 
 def normalise_split_rows(
-    plan: Plan, arguments: tuple[Any, ...], gate: Epilogue, rows: int, width: int, index: torch.dtype, plane: int = 0
+    plan: Plan,
+    arguments: tuple[Any, ...],
+    epilogue: Epilogue,
+    rows: int,
+    width: int,
+    index: torch.dtype,
+    spatial_size: int = 0,
 ) -> None:
-    """`arguments` are those of `split_norm` up to `eps`. `plane` is a group norm's plane size."""
+    """`arguments` are those of `split_norm` up to `eps`. Only a group norm has a `spatial_size`."""
     device, x = plan.device, arguments[0].tensor
     tile = split_tile(width, x.dtype.itemsize)
     lanes = tile.threads * x.vector
     columns = lanes * tile.vectors
-    piece = columns * max(tile.steps, cdiv(width, columns * tile.most_splits(device, rows)))
-    pieces = cdiv(width, piece)
-    if gate is not NO_EPILOGUE or plane < columns:
-        columns = lanes * min(2, tile.vectors)  # a gate or a parameter for each element takes registers
+    length = columns * max(tile.steps, cdiv(width, columns * tile.most_splits(device, rows)))
+    splits = cdiv(width, length)
+    if epilogue is not NO_EPILOGUE or spatial_size < columns:
+        columns = lanes * min(2, tile.vectors)  # an epilogue or a parameter for each element takes registers
     plan.launch(
         split_norm,
-        rows * pieces,
-        *(*arguments, *gate[:2], allocate_workspace(plan, x, rows, pieces)),
-        *(integer(width, x.vector), integer(piece, x.vector), integer(plane, x.vector) if plane else None),
+        rows * splits,
+        *(*arguments, *epilogue[:2], allocate_workspace(plan, x, rows, splits)),
+        *(
+            integer(width, x.vector),
+            integer(length, x.vector),
+            integer(spatial_size, x.vector) if spatial_size else None,
+        ),
         *(
             lanes,
             tuple(range(tile.vectors)),
             columns,
             tile.slots(device),
-            plane >= columns,
+            spatial_size >= columns,
             index,
         ),
         threads=tile.threads,
