@@ -24,6 +24,8 @@ THREAD_STATE_KEY = "xpu_extension"
 _MAIN_THREAD = threading.main_thread().ident
 _intercepting = threading.RLock()
 
+below_autograd = torch._C._AutoDispatchBelowAutograd
+any_requires_grad: Callable[..., bool] = vars(torch._C)["_any_requires_grad"]
 without_torch_function = torch._C.DisableTorchFunction
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 has_names: Callable[[torch.Tensor], bool] | None = getattr(torch.Tensor, "has_names", None)
@@ -187,7 +189,7 @@ def intercepted_calls(modules: Iterable[torch.nn.Module], interceptor: Callable[
         yield
 
 
-def needs_composed_backward(grad: torch.Tensor) -> bool:
+def needs_decomposed_backward(grad: torch.Tensor) -> bool:
     """Whether a backward pass is itself differentiated or batched, which only ATen's ops can follow."""
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return True

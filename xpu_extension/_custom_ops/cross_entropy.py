@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .._base.dtypes import FLOATS, widened
-from .._compat.torch_api import hide_from_dynamo, needs_composed_backward, overload_of
+from .._compat.torch_api import needs_decomposed_backward, overload_of
 from .._dispatch.shortcuts import SHORTCUTS, Shortcut
 from .define import define
 
 _NONE, _MEAN, _SUM = range(3)
-_decomposed = overload_of("aten", "cross_entropy_loss").decompose
+_native = overload_of("aten", "cross_entropy_loss").decompose
 
 
 def _class_dim(x: Tensor) -> int:
@@ -26,7 +26,7 @@ def _row_weights(target: Tensor, weight: Tensor | None, ignored: int, dtype: tor
     return counted.to(dtype) if weight is None else weight.to(dtype).take(target * counted).where(counted, 0)
 
 
-def _composed_forward(
+def _decomposed_forward(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -36,7 +36,7 @@ def _composed_forward(
     dtype: torch.dtype,
     save: bool,
 ) -> tuple[Tensor, ...]:
-    loss = _decomposed(
+    loss = _native(
         x.to(dtype), target, weight if weight is None else weight.to(dtype), reduction, ignored, smoothing or 0.0
     )
     weights = _row_weights(target, weight, ignored, widened(x.dtype))
@@ -70,7 +70,7 @@ def _through_log_softmax(grad: Tensor, log_p: Tensor) -> Tensor:
     return torch.ops.aten._log_softmax_backward_data(grad, log_p, _class_dim(log_p), log_p.dtype)
 
 
-def _composed_backward(grad: Tensor, log_p: Tensor, *rest: Any) -> Tensor:
+def _decomposed_backward(grad: Tensor, log_p: Tensor, *rest: Any) -> Tensor:
     return _through_log_softmax(_log_p_gradient(grad, log_p, *rest), log_p)
 
 
@@ -83,41 +83,39 @@ def _fake_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: i
     )
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _, target, weight, *ctx.options, _, keeps_log_p = inputs
+    if not keeps_log_p:
+        raise ValueError("cross_entropy has a gradient only with save=True")
+    ctx.save_for_backward(output[1], target, weight, output[2])
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, d_log_p: Tensor | None) -> tuple[Tensor | None]:
+    """The log-probabilities are a differentiable result, which is how a double backward finds its way to the logits."""
+    saved, d_x = ctx.saved_tensors, None
+    if grad is not None:
+        d_x = (_decomposed_backward if needs_decomposed_backward(grad) else _backward.eager)(grad, *saved, *ctx.options)
+    if d_log_p is not None:
+        further = _through_log_softmax(d_log_p, saved[0])
+        d_x = further if d_x is None else d_x + further
+    return (d_x,)
+
+
 _forward = define(
     "cross_entropy(Tensor x, Tensor target, Tensor? weight, int reduction, int ignored, float? smoothing, "
     "ScalarType dtype, bool save) -> (Tensor, Tensor, Tensor)",
-    _composed_forward,
+    _decomposed_forward,
     _fake_forward,
+    _save,
+    _differentiate,
+    differentiable=2,
 )
 _backward = define(
     "cross_entropy_backward(Tensor grad, Tensor log_p, Tensor target, Tensor? weight, Tensor total_weight, "
     "int reduction, int ignored, float? smoothing) -> Tensor",
-    _composed_backward,
+    _decomposed_backward,
     lambda grad, log_p, *rest: log_p.new_empty(log_p.shape),
 )
-
-
-class CrossEntropy(torch.autograd.Function):
-    """It saves the log-probabilities as a second result, which is how a double backward finds its way to the logits."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, options: Any) -> tuple[Tensor, Tensor]:
-        loss, log_p, total_weight = _forward(x, target, weight, *options, True)
-        ctx.save_for_backward(log_p, target, weight, total_weight)
-        ctx.set_materialize_grads(False)
-        ctx.options = options[:3]
-        return loss, log_p
-
-    @staticmethod
-    @hide_from_dynamo
-    def backward(ctx: Any, grad: Tensor | None, d_log_p: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, d_x = ctx.saved_tensors, None
-        if grad is not None:
-            d_x = (_composed_backward if needs_composed_backward(grad) else _backward)(grad, *saved, *ctx.options)
-        if d_log_p is not None:
-            further = _through_log_softmax(d_log_p, saved[0])
-            d_x = further if d_x is None else d_x + further
-        return d_x, None, None, None
 
 
 def _loss_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -152,11 +150,10 @@ def shortcut(
     # A GPU's kernel asserts this. On the CPU, PyTorch raises an error that names the target.
     if x.is_cpu and not _in_range(target, shape[dim], ignored):
         return None
-    options = reduction, ignored, smoothing or None, dtype
-    if torch.is_grad_enabled() and x.requires_grad:
-        # PyTorch saves such a copy too, so the caller may overwrite a strided target.
-        return CrossEntropy.apply(x, target.contiguous() if target.dim() > 1 else target, weight, options)[0]
-    return _forward(x, target, weight, *options, False)[0]
+    trains = torch.is_grad_enabled() and x.requires_grad
+    if trains and target.dim() > 1:
+        target = target.contiguous()  # PyTorch saves such a copy too, so the caller may overwrite a strided target
+    return _forward.eager(x, target, weight, reduction, ignored, smoothing or None, dtype, trains)
 
 
 SHORTCUTS.append(Shortcut("cross_entropy_loss", "cross_entropy", shortcut))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._base.dtypes import FLOATS, widened
-from .._compat.torch_api import hide_from_dynamo, needs_composed_backward
+from .._compat.torch_api import needs_decomposed_backward
 from .._dispatch.shortcuts import SHORTCUTS, Shortcut
 from .define import define
 
@@ -24,7 +24,7 @@ def _as_one_sample(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(1, tensor.shape[0] * tensor.shape[1], -1)
 
 
-def _composed_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
+def _decomposed_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
     weights, biases = weight.repeat(len(x)), bias.repeat(len(x))
     y, mean, rstd = torch.native_batch_norm(
         _as_one_sample(x), _widened(weights), _widened(biases), None, None, True, 0.0, eps
@@ -32,17 +32,17 @@ def _composed_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tu
     return y.view(x.shape).detach(), mean, rstd, weights
 
 
-def _composed_backward(
-    grad: Tensor, x: Tensor, weights: Tensor, mean: Tensor, rstd: Tensor, eps: float, wanted: Sequence[bool]
+def _decomposed_backward(
+    grad: Tensor, x: Tensor, weights: Tensor, mean: Tensor, rstd: Tensor, eps: float, output_mask: Sequence[bool]
 ) -> tuple[Tensor, ...]:
-    d_x, *by_plane = torch.ops.aten.native_batch_norm_backward(
-        _as_one_sample(grad), _as_one_sample(x), _widened(weights), None, None, mean, rstd, True, eps, wanted
+    d_x, *by_sample = torch.ops.aten.native_batch_norm_backward(
+        _as_one_sample(grad), _as_one_sample(x), _widened(weights), None, None, mean, rstd, True, eps, output_mask
     )
     by_channel = [
         d.view(x.shape[:2]).sum(0).to(weights.dtype) if needed else x.new_empty(0)
-        for d, needed in zip(by_plane, wanted[1:], strict=True)
+        for d, needed in zip(by_sample, output_mask[1:], strict=True)
     ]
-    return d_x.view(x.shape) if wanted[0] else x.new_empty(0), *by_channel
+    return d_x.view(x.shape) if output_mask[0] else x.new_empty(0), *by_channel
 
 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
@@ -55,41 +55,37 @@ def _fake_backward(grad: Tensor, x: Tensor, weights: Tensor, *rest: Any) -> tupl
     return tuple(d if needed else x.new_empty(0) for d, needed in zip(gradients, rest[-1], strict=True))
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    """Like PyTorch it saves a copy of the weight for each sample, so an optimizer may step before the backward pass."""
+    x, ctx.weight, _, ctx.eps = inputs
+    _, mean, rstd, weights = output
+    ctx.save_for_backward(x, weights, mean, rstd)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    x, weights, mean, rstd = ctx.saved_tensors
+    backward = _backward.eager
+    if needs_decomposed_backward(grad):
+        # The values stay the copy's, and the derivative goes to the weight.
+        weights, backward = weights + (ctx.weight - ctx.weight.detach()).repeat(len(x)), _decomposed_backward
+    elif grad.stride(-1) > 1:
+        grad = grad.contiguous()  # one channel of a channels_last tensor is slow to read
+    return backward(grad, x, weights, mean, rstd, ctx.eps, ctx.needs_input_grad[:3])
+
+
 _forward = define(
     "affine_instance_norm(Tensor x, Tensor weight, Tensor bias, float eps) -> (Tensor, Tensor, Tensor, Tensor)",
-    _composed_forward,
+    _decomposed_forward,
     _fake_forward,
+    _save,
+    _differentiate,
 )
 _backward = define(
     "affine_instance_norm_backward(Tensor grad, Tensor x, Tensor weights, Tensor mean, Tensor rstd, float eps, "
     "bool[3] wanted) -> (Tensor, Tensor, Tensor)",
-    _composed_backward,
+    _decomposed_backward,
     _fake_backward,
 )
-
-
-class InstanceNorm(torch.autograd.Function):
-    """Like PyTorch it saves a copy of the weight for each plane, so an optimizer may step before the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        y, mean, rstd, weights = _forward(x, weight, bias, eps)
-        ctx.save_for_backward(x, weights, mean, rstd)
-        ctx.weight, ctx.eps = weight, eps
-        return y
-
-    @staticmethod
-    @hide_from_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, mean, rstd = ctx.saved_tensors
-        wanted, backward = ctx.needs_input_grad[:3], _backward
-        if needs_composed_backward(grad):
-            # The values stay the copy's, and the derivative goes to the weight.
-            weights, backward = weights + (ctx.weight - ctx.weight.detach()).repeat(len(x)), _composed_backward
-        elif grad.stride(-1) > 1:
-            grad = grad.contiguous()  # a plane of a channels_last tensor is slow to read
-        gradients = backward(grad, x, weights, mean, rstd, ctx.eps, wanted)
-        return *(d if needed else None for d, needed in zip(gradients, wanted, strict=True)), None
 
 
 def shortcut(
@@ -112,10 +108,7 @@ def shortcut(
         return None
     if dtype not in (x.dtype, widened(x.dtype)):
         return None
-    x = x.contiguous()
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad):
-        return InstanceNorm.apply(x, weight, bias, eps)
-    return _forward(x, weight, bias, eps)[0]
+    return _forward.eager(x.contiguous(), weight, bias, eps)
 
 
 SHORTCUTS.append(Shortcut("instance_norm", "affine_instance_norm", shortcut))

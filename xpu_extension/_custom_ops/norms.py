@@ -1,8 +1,9 @@
-"""`fused_norm`, `channels_last_norm` and their backwards: their forms in ATen ops, and autograd.
+"""`fused_norm`, `channels_last_norm` and their backwards.
 
 Both normalise some view of x over some of its dimensions, so that a `_View` is all that tells them apart here.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .._base.dtypes import widened
-from .._compat.torch_api import hide_from_dynamo, needs_composed_backward
-from .define import define
+from .._compat.torch_api import needs_decomposed_backward
+from .define import CustomOp, define
 
 
 class _View(NamedTuple):
@@ -46,7 +47,7 @@ def _laid_out_as(x: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(x, dtype=dtype).copy_(values.reshape(x.shape))
 
 
-def _composed_forward(
+def _decomposed_forward(
     view_of: Callable[..., _View],
     x: Tensor,
     weight: Tensor | None,
@@ -62,14 +63,14 @@ def _composed_forward(
     return _laid_out_as(x, y, dtype), mean.flatten().contiguous(), rstd.flatten().contiguous()
 
 
-def _composed_backward(
+def _decomposed_backward(
     view_of: Callable[..., _View],
     grad: Tensor,
     x: Tensor,
     weight: Tensor | None,
     mean: Tensor,
     rstd: Tensor,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
     eps: float,
     dtype: torch.dtype,
     *options: Any,
@@ -81,61 +82,54 @@ def _composed_backward(
 
     def of_input() -> Tensor:
         h = grad if weight is None else grad * view.scale(weight, n.dtype)
-        slope = (h * n).mean(view.dims, keepdim=True)
-        d_x = (h - h.mean(view.dims, keepdim=True) if view.centre else h) * rstd - n * (slope * rstd)
+        grad_dot = (h * n).mean(view.dims, keepdim=True)
+        d_x = (h - h.mean(view.dims, keepdim=True) if view.centre else h) * rstd - n * (grad_dot * rstd)
         # A batched gradient cannot be copied into a plain tensor.
-        return d_x.reshape(x.shape).to(x.dtype) if needs_composed_backward(grad) else _laid_out_as(x, d_x, x.dtype)
+        return d_x.reshape(x.shape).to(x.dtype) if needs_decomposed_backward(grad) else _laid_out_as(x, d_x, x.dtype)
 
     def of_parameter(terms: Tensor) -> Tensor:
         return terms.sum_to_size(view.parameter_shape).reshape(-1).to(dtype, copy=True)
 
     gradients = of_input, lambda: of_parameter(grad * n), lambda: of_parameter(grad)
-    return tuple(find() if needed else x.new_empty(0) for find, needed in zip(gradients, wanted, strict=True))
+    return tuple(find() if needed else x.new_empty(0) for find, needed in zip(gradients, output_mask, strict=True))
 
 
-class Norm:
-    """Calling it with (x, weight, bias, eps, the result's dtype, *options) is differentiable."""
-
-    def __init__(self, name: str, options: str, view_of: Callable[..., _View]) -> None:
-        def forward(*args: Any) -> tuple[Tensor, ...]:
-            return _composed_forward(view_of, *args)
-
-        def backward(*args: Any) -> tuple[Tensor, ...]:
-            return _composed_backward(view_of, *args)
-
-        rest = f"float eps, ScalarType dtype, {options}) -> (Tensor, Tensor, Tensor)"
-        saved = "Tensor x, Tensor? weight, Tensor mean, Tensor rstd"
-        self.forward = define(f"{name}(Tensor x, Tensor? weight, Tensor? bias, {rest}", forward, forward)
-        self.backward = define(f"{name}_backward(Tensor grad, {saved}, bool[3] wanted, {rest}", backward, backward)
-        self.composed_backward = backward
-
-    def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
-        if torch.is_grad_enabled() and any(
-            [tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)]
-        ):
-            return FusedNorm.apply(x, weight, bias, self, rest)
-        return self.forward(x, weight, bias, *rest)[0]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, bias, eps, _, *options = inputs
+    ctx.save_for_backward(x, weight, *output[1:])
+    dtype = x.dtype if weight is None else weight.dtype
+    if bias is not None and bias.dtype != dtype:
+        dtype = torch.promote_types(dtype, bias.dtype)
+    ctx.options = eps, dtype, *options
 
 
-class FusedNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, rest: Any) -> Tensor:
-        y, mean, rstd = norm.forward(x, weight, bias, *rest)
-        ctx.save_for_backward(x, weight, mean, rstd)
-        dtype = x.dtype if weight is None else weight.dtype
-        if bias is not None and bias.dtype != dtype:
-            dtype = torch.promote_types(dtype, bias.dtype)
-        ctx.norm, ctx.rest = norm, (rest[0], dtype, *rest[2:])
-        return y
-
-    @staticmethod
-    @hide_from_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[:3]
-        backward = ctx.norm.composed_backward if needs_composed_backward(grad) else ctx.norm.backward
-        gradients = backward(grad, *ctx.saved_tensors, wanted, *ctx.rest)
-        return *(d if needed else None for d, needed in zip(gradients, wanted, strict=True)), None, None
+def _differentiate(view_of: Callable[..., _View], backward: CustomOp, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    arguments: Any = grad, *ctx.saved_tensors, ctx.needs_input_grad[:3], *ctx.options
+    return _decomposed_backward(view_of, *arguments) if needs_decomposed_backward(grad) else backward.eager(*arguments)
 
 
-row_norm = Norm("fused_norm", "int dim, bool centre, bool plus_one", _rows)
-channels_last_norm = Norm("channels_last_norm", "int groups", _groups)
+_row_norm_backward = define(
+    "fused_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor mean, Tensor rstd, bool[3] wanted, float eps, "
+    "ScalarType dtype, int dim, bool centre, bool plus_one) -> (Tensor, Tensor, Tensor)",
+    lambda *args: _decomposed_backward(_rows, *args),
+)
+row_norm = define(
+    "fused_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, ScalarType dtype, int dim, bool centre, "
+    "bool plus_one) -> (Tensor, Tensor, Tensor)",
+    lambda *args: _decomposed_forward(_rows, *args),
+    save=_save,
+    backward=functools.partial(_differentiate, _rows, _row_norm_backward),
+).eager
+
+_channels_last_norm_backward = define(
+    "channels_last_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor mean, Tensor rstd, bool[3] wanted, "
+    "float eps, ScalarType dtype, int groups) -> (Tensor, Tensor, Tensor)",
+    lambda *args: _decomposed_backward(_groups, *args),
+)
+channels_last_norm = define(
+    "channels_last_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, ScalarType dtype, int groups) "
+    "-> (Tensor, Tensor, Tensor)",
+    lambda *args: _decomposed_forward(_groups, *args),
+    save=_save,
+    backward=functools.partial(_differentiate, _groups, _channels_last_norm_backward),
+).eager

@@ -1,6 +1,6 @@
 """norm_multiply_dropout in ATen ops, for the CPU, for double backward, and wherever its kernels cannot run.
 
-It draws the same mask as the kernels (see ops/norm_multiply_dropout.py), so a recomputation agrees wherever it runs.
+It draws the same mask as the kernels in ops/norm/norm_multiply_dropout.py, so a recomputation agrees anywhere.
 """
 
 import math
@@ -87,7 +87,7 @@ def backward(
     rstd: Tensor,
     mask: Tensor | None,
     ratio: float,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     n = (x - mean) * rstd
     grad = _dropped(grad.to(n.dtype), mask, ratio)
@@ -102,7 +102,7 @@ def backward(
     )
     return tuple(
         _packed(gradient, source.dtype) if needed and source is not None else x.new_empty(0)
-        for gradient, source, needed in zip(gradients, (x, u, weight, bias), wanted, strict=True)
+        for gradient, source, needed in zip(gradients, (x, u, weight, bias), output_mask, strict=True)
     )
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._base.dtypes import widened
+from ..._compat.torch_api import needs_decomposed_backward
 from ..._compat.torch_onnx import decompose_for_onnx
-from ..define import register_autograd
-from ..standalone import define
+from ..define import define
 from . import decomposition
 
 
@@ -29,38 +29,34 @@ def _fake_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     )
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, u, weight, bias, seed, ctx.eps, ctx.ratio, _ = inputs
+    _, mean, rstd, mask = output
+    ctx.save_for_backward(x, u, weight, bias, mean, rstd, None if seed is None else mask)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    x, u, weight, bias, mean, rstd, mask = ctx.saved_tensors
+    backward = _backward.overload
+    if needs_decomposed_backward(grad):
+        backward, (mean, rstd) = decomposition.backward, decomposition.statistics(x, ctx.eps)
+    return backward(grad, x, u, weight, bias, mean, rstd, mask, ctx.ratio, ctx.needs_input_grad[:4])
+
+
 forward_op = define(
     "norm_multiply_dropout(Tensor x, Tensor u, Tensor? weight, Tensor? bias, Tensor? seed, float eps, float ratio, "
     "ScalarType dtype) -> (Tensor, Tensor, Tensor, Tensor)",
     decomposition.forward,
     _fake_forward,
-)
-backward_op = define(
+    _save,
+    _differentiate,
+    standalone=True,
+).overload
+_backward = define(
     "norm_multiply_dropout_backward(Tensor grad, Tensor x, Tensor u, Tensor? weight, Tensor? bias, Tensor mean, "
     "Tensor rstd, Tensor? mask, float ratio, bool[4] wanted) -> (Tensor, Tensor, Tensor, Tensor)",
     decomposition.backward,
     _fake_backward,
+    standalone=True,
 )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, u, weight, bias, seed, ctx.eps, ctx.ratio, _ = inputs
-    _, mean, rstd, mask = output
-    ctx.mark_non_differentiable(mean, rstd, mask)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x, u, weight, bias, mean, rstd, None if seed is None else mask)
-
-
-def _differentiate(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 8
-    x, u, weight, bias, mean, rstd, mask = ctx.saved_tensors
-    wanted, backward = ctx.needs_input_grad[:4], backward_op
-    if torch.is_grad_enabled():  # create_graph
-        backward, (mean, rstd) = decomposition.backward, decomposition.statistics(x, ctx.eps)
-    gradients = backward(grad, x, u, weight, bias, mean, rstd, mask, ctx.ratio, wanted)
-    return *(gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=True)), *[None] * 4
-
-
-register_autograd(forward_op, _differentiate, _save)
 decompose_for_onnx(forward_op, decomposition.forward)
