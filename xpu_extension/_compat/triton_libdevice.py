@@ -15,20 +15,17 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from .._runtime import blocks
-
 Array = Any
+
+without_overrides: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+"""Whoever overrides ops on the CPU sets it, since the kernel that is running may be the one that serves an op here."""
 _MODULES = [f"triton.language.extra.{vendor}libdevice" for vendor in ("", "cuda.", "hip.", "intel.")]
 
 
 def _from_torch(function: Callable[..., torch.Tensor]) -> Callable[[Array], Array]:
     def on_array(x: Array) -> Array:
-        # The kernel that is running may be the one that serves this op.
-        blocks.push(off := blocks.Block())
-        try:
+        with without_overrides():
             return function(torch.from_numpy(x)).numpy()
-        finally:
-            blocks.close(off)
 
     return on_array
 

@@ -10,7 +10,7 @@ import torch
 
 from .._base.errors import describe, warn_once
 from .._compat.torch_api import dispatch_key_of
-from . import budget
+from . import blocks, budget
 
 if TYPE_CHECKING:
     from ..ops.core.plan import Device
@@ -79,9 +79,10 @@ _backends = {"cpu": Backend("cpu", "CPU", interpreted=True)}
 
 def _interpreter(asked_for: bool) -> Backend | str:
     try:
-        from .._compat import triton_interpreter  # noqa: F401
+        from .._compat import triton_interpreter, triton_libdevice  # noqa: F401
     except Exception as error:
         return f"Triton's interpreter cannot be imported ({describe(error)})"
+    triton_libdevice.without_overrides = blocks.turned_off
     if not asked_for:
         warn_once(
             "no GPU was found, so kernels run on CPU tensors in Triton's interpreter. This is for checking, not for "

@@ -6,7 +6,9 @@ backward pass. So the list is replaced, never changed.
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -63,6 +65,15 @@ def push(block: Block) -> None:
 def close(block: Block) -> None:
     block.closed = True
     write_thread_state(_open_blocks())
+
+
+@contextlib.contextmanager
+def turned_off() -> Iterator[None]:
+    push(block := Block())
+    try:
+        yield
+    finally:
+        close(block)
 
 
 def swap_default(block: Block) -> Block:

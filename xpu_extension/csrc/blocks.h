@@ -1,4 +1,4 @@
-// Which block decides a call, found without the GIL. This mirrors `current` in _blocks.py.
+// Which block decides a call, found without the GIL. This mirrors `current` in _runtime/blocks.py.
 #pragma once
 
 #include <array>

@@ -8,7 +8,7 @@
 
 namespace xpu_extension {
 
-enum class Role { kTensor, kTensors, kScalar, kConstant };  // as in _planning.py
+enum class Role { kTensor, kTensors, kScalar, kConstant };  // as in _runtime/signature.py
 
 using Key = c10::SmallVector<int64_t, 96>;
 
