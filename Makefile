@@ -1,16 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The pin is for this environment alone. The package takes any torch from 2.11 on.
+TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/python -m pytest -q
+PARALLEL := -n auto --maxprocesses 16 --dist worksteal
 
-.PHONY: demo test lint benchmark
+.PHONY: demo quick test test-oldest lint benchmark
 
 demo: $(READY)
 	$(BIN)/python -m xpu_extension demo
 
+quick: $(READY)
+	$(PYTEST) $(PARALLEL) -m quick tests/verify
+
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal tests/verify
-	$(BIN)/python -m pytest -q tests/benchmark
+	$(PYTEST) $(PARALLEL) tests/verify
+	$(PYTEST) tests/benchmark
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH=2.11.0
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -20,8 +30,7 @@ lint: $(READY)
 benchmark: $(READY)
 	$(BIN)/python -m tests.benchmark
 
-# The pin is for this environment alone. The package takes any torch from 2.11 on.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[test,benchmark,lint]"
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[test,benchmark,lint]"
 	touch $@

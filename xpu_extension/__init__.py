@@ -14,6 +14,8 @@ from ._runtime.report import Report
 from ._runtime.selection import registered_ops
 from ._tools.compare import compare
 
+__version__ = "0.1.0"
+
 __all__ = [
     "NormMultiplyDropout",
     "Report",

@@ -1,7 +1,6 @@
 """Show versions, the device, the launcher, caches and ops, and what to do about anything missing."""
 
 import argparse
-import importlib.metadata
 import os
 import platform
 import shutil
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from .. import __version__
 from .._base.errors import describe
 from .._launchers import cpp_build
 from .._launchers.choice import VARIABLE, cpp_obstacle
@@ -41,10 +41,7 @@ def main(options: argparse.Namespace) -> int:
 def _versions() -> Iterator[_Fact]:
     from ..ops.core.language import IMPORT_ERROR, MissingSource
 
-    try:
-        yield _Fact("xpu_extension", importlib.metadata.version("xpu_extension"))
-    except importlib.metadata.PackageNotFoundError:
-        yield _Fact("xpu_extension", f"not installed, run from {Path(__file__).parents[1]}")
+    yield _Fact("xpu_extension", __version__)
     yield _Fact("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     yield _Fact("PyTorch", torch.__version__)
     if IMPORT_ERROR is None or isinstance(IMPORT_ERROR, MissingSource):
