@@ -1,4 +1,4 @@
-"""Running under a chosen launcher. Without a GPU the C++ one gets a stand-in for the CUDA driver."""
+"""Running under a chosen launcher. Without a GPU the C++ one gets a stub for the CUDA driver."""
 
 import contextlib
 import ctypes

@@ -10,7 +10,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
-class Case:
+class Benchmark:
     name: str
     group: str
     make: Callable[..., tuple]  # make(device, small=False) gives fresh random arguments; call it outside any block
@@ -87,7 +87,7 @@ def maker(*operands: Operand):
     return lambda device, small=False: tuple(operand.make(device, small) for operand in operands)
 
 
-def training(case: Case, backward: str, moved: int, scalar=False) -> Case:
+def training(case: Benchmark, backward: str, moved: int, scalar=False) -> Benchmark:
     """The case with its backward pass. Its result is a `scalar`, or else shaped as its first argument is."""
 
     def with_gradient(make):
@@ -100,7 +100,7 @@ def training(case: Case, backward: str, moved: int, scalar=False) -> Case:
 
         return make and make_both
 
-    return Case(
+    return Benchmark(
         f"{case.name} fwd+bwd",
         case.group,
         with_gradient(case.make),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import xpu_extension
 from tests.benchmark import fused_cases, model_cases
-from tests.benchmark.case import Case, Operand, bf16, fp16, fp32, maker, training
+from tests.benchmark.case import Benchmark, Operand, bf16, fp16, fp32, maker, training
 from tests.benchmark.model_cases import HEADS
 
 EPS = 1e-5
@@ -66,19 +66,19 @@ def zero(x):
     return x.zero_()
 
 
-def add_case(group: str, a: Operand, b: Operand, in_place=False) -> Case:
+def add_case(group: str, a: Operand, b: Operand, in_place=False) -> Benchmark:
     """The result has the shape and dtype of `a`."""
     op, sign, run = ("add_", "+=", add_in_place) if in_place else ("add", "+", add)
-    return Case(f"{op} {a} {sign} {b}", group, maker(a, b), run, (f"{op}.Tensor",), 2 * a.nbytes + b.nbytes)
+    return Benchmark(f"{op} {a} {sign} {b}", group, maker(a, b), run, (f"{op}.Tensor",), 2 * a.nbytes + b.nbytes)
 
 
-def layer_norm_case(group: str, x: Operand) -> Case:
+def layer_norm_case(group: str, x: Operand) -> Benchmark:
     row = Operand(x.dtype, x.sizes[-1:])
     moved = 2 * x.nbytes + 2 * row.nbytes
-    return Case(f"layer_norm {x}", group, maker(x, row, row), layer_norm, ("native_layer_norm",), moved)
+    return Benchmark(f"layer_norm {x}", group, maker(x, row, row), layer_norm, ("native_layer_norm",), moved)
 
 
-def layer_norm_backward_case(group: str, x: Operand) -> Case:
+def layer_norm_backward_case(group: str, x: Operand) -> Benchmark:
     row = Operand(x.dtype, x.sizes[-1:])
 
     def make(device, small=False):
@@ -87,19 +87,21 @@ def layer_norm_backward_case(group: str, x: Operand) -> Case:
         return grad, inputs, weight, bias, mean, rstd
 
     moved = 3 * x.nbytes + 3 * row.nbytes + 2 * fp32(*x.sizes[:-1]).nbytes
-    return Case(f"layer_norm_backward {x}", group, make, layer_norm_backward, ("native_layer_norm_backward",), moved)
+    return Benchmark(
+        f"layer_norm_backward {x}", group, make, layer_norm_backward, ("native_layer_norm_backward",), moved
+    )
 
 
-def layer_norm_training_case(group: str, x: Operand) -> Case:
+def layer_norm_training_case(group: str, x: Operand) -> Benchmark:
     return training(layer_norm_case(group, x), "native_layer_norm_backward", 5 * x.nbytes)
 
 
-def rms_norm_case(group: str, x: Operand) -> Case:
+def rms_norm_case(group: str, x: Operand) -> Benchmark:
     make = maker(x, Operand(x.dtype, x.sizes[-1:]))
-    return Case(f"rms_norm {x}", group, make, rms_norm, ("_fused_rms_norm",), 2 * x.nbytes)
+    return Benchmark(f"rms_norm {x}", group, make, rms_norm, ("_fused_rms_norm",), 2 * x.nbytes)
 
 
-def rms_norm_backward_case(group: str, grad: Operand) -> Case:
+def rms_norm_backward_case(group: str, grad: Operand) -> Benchmark:
     """The layout is the upstream gradient's alone."""
 
     def make(device, small=False):
@@ -108,32 +110,32 @@ def rms_norm_backward_case(group: str, grad: Operand) -> Case:
         return upstream, x, weight, torch.rsqrt(x.float().square().mean(-1, keepdim=True) + EPS)
 
     overloads = ("_fused_rms_norm_backward",)
-    return Case(f"rms_norm_backward {grad}", group, make, rms_norm_backward, overloads, 3 * grad.nbytes)
+    return Benchmark(f"rms_norm_backward {grad}", group, make, rms_norm_backward, overloads, 3 * grad.nbytes)
 
 
-def plane_norm_cases(group: str, run: Callable, x: Operand) -> list[Case]:
+def plane_norm_cases(group: str, run: Callable, x: Operand) -> list[Benchmark]:
     """Forward, and forward with backward."""
     channel, name = Operand(x.dtype, x.sizes[1:2]), run.__name__
-    forward = Case(f"{name} {x}", group, maker(x, channel, channel), run, (name,), 2 * x.nbytes)
+    forward = Benchmark(f"{name} {x}", group, maker(x, channel, channel), run, (name,), 2 * x.nbytes)
     return [forward, training(forward, name, 5 * x.nbytes)]
 
 
-def gating_cases(group: str, x: Operand) -> list[Case]:
+def gating_cases(group: str, x: Operand) -> list[Benchmark]:
     row, name = Operand(x.dtype, x.sizes[-1:]), "norm_multiply_dropout"
 
     def dropping(ratio):
         return lambda device, small=False: (*maker(x, x, row, row)(device, small), ratio)
 
-    forward = Case(f"{name} {x}", group, dropping(0.1), gating, (name,), 3 * x.nbytes, fused_gating, dropping(0.0))
+    forward = Benchmark(f"{name} {x}", group, dropping(0.1), gating, (name,), 3 * x.nbytes, fused_gating, dropping(0.0))
     return [forward, training(forward, f"{name}_backward", 8 * x.nbytes)]
 
 
-def sum_case(group: str, x: Operand, dims: list[int]) -> Case:
+def sum_case(group: str, x: Operand, dims: list[int]) -> Benchmark:
     def make(device, small=False):
         return x.make(device, small), dims
 
     moved = x.nbytes + x.nbytes // math.prod(x.sizes[dim] for dim in dims)
-    return Case(f"sum {x} over {dims}", group, make, sum_over, ("sum.dim_IntList",), moved)
+    return Benchmark(f"sum {x} over {dims}", group, make, sum_over, ("sum.dim_IntList",), moved)
 
 
 CASES = [
@@ -200,7 +202,7 @@ CASES = [
     plane_norm_cases("other", instance_norm, bf16(256, 2048, 7, 7))[1],
     plane_norm_cases("other", instance_norm, fp32(2, 4, 160, 160, 160))[1],
     gating_cases("other", bf16(20000, 3072))[1],
-    Case(
+    Benchmark(
         "div bf16 8x2048x32x128 / bf16 8x2048x32x128",
         "other",
         maker(HEADS, HEADS),
@@ -208,8 +210,8 @@ CASES = [
         ("div.Tensor",),
         3 * HEADS.nbytes,
     ),
-    Case("zero_ bf16 8x2048x32x128", "other", maker(HEADS), zero, ("zero_",), HEADS.nbytes),
-    Case("mean bf16 8x2048x32x128 over [3]", "other", maker(HEADS), mean_of_rows, ("mean.dim",), HEADS.nbytes),
+    Benchmark("zero_ bf16 8x2048x32x128", "other", maker(HEADS), zero, ("zero_",), HEADS.nbytes),
+    Benchmark("mean bf16 8x2048x32x128 over [3]", "other", maker(HEADS), mean_of_rows, ("mean.dim",), HEADS.nbytes),
     *model_cases.OTHER_CASES,
 ]
 GROUPS = list(dict.fromkeys(case.group for case in CASES))

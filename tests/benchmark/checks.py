@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import xpu_extension
-from tests.benchmark.case import Case
+from tests.benchmark.case import Benchmark
 from tests.benchmark.timing import tensors_in
 from tests.verify.accuracy import assert_accurate
 
@@ -31,7 +31,7 @@ def is_small(device) -> bool:
     return torch.device(device).type == "cpu"
 
 
-def check_ours(case: Case, device):
+def check_ours(case: Benchmark, device):
     """Our kernels serve the case, as accurately as PyTorch's."""
     seeds = itertools.count()
 
@@ -48,7 +48,7 @@ def check_ours(case: Case, device):
     assert_accurate(*draw(), redraw=draw)
 
 
-def check_peer(case: Case, device, serve):
+def check_peer(case: Benchmark, device, serve):
     """The peer computes the same function as PyTorch."""
     args = _seeded_arguments(case, device)
     with serve(case) as run:

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from tests.benchmark.case import Case, Operand, bf16, maker, training
+from tests.benchmark.case import Benchmark, Operand, bf16, maker, training
 from xpu_extension._custom_ops.activation import Form, activation
 from xpu_extension._custom_ops.norms import channels_last_norm, row_norm
 
@@ -55,12 +55,12 @@ def fused_group_norm(x, weight, bias):
     return channels_last_norm(x, weight, bias, EPS, x.dtype, math.gcd(32, x.shape[1]))
 
 
-def _both_passes(run, fused, op: str, x: Operand, *others: Operand, moved=5) -> Case:
-    forward = Case(f"{run.__name__} {x}", "fused", maker(x, *others), run, (op,), 0, fused)
+def _both_passes(run, fused, op: str, x: Operand, *others: Operand, moved=5) -> Benchmark:
+    forward = Benchmark(f"{run.__name__} {x}", "fused", maker(x, *others), run, (op,), 0, fused)
     return training(forward, f"{op}_backward", moved * x.nbytes)
 
 
-def group_norm_case(*shape: int) -> Case:
+def group_norm_case(*shape: int) -> Benchmark:
     x, channel = bf16(*shape, layout="channels_last"), bf16(shape[1])
     return _both_passes(group_norm, fused_group_norm, "channels_last_norm", x, channel, channel)
 

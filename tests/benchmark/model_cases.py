@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.benchmark.case import DTYPES, Case, Operand, bf16, fp32, maker, training
+from tests.benchmark.case import DTYPES, Benchmark, Operand, bf16, fp32, maker, training
 
 
 def softmax(x, dim):
@@ -38,58 +38,60 @@ def _with(make, *constants):
     return lambda device, small=False: (*make(device, small), *constants)
 
 
-def softmax_cases(group: str, x: Operand, dim=-1) -> list[Case]:
+def softmax_cases(group: str, x: Operand, dim=-1) -> list[Benchmark]:
     """Forward, and forward with backward."""
     name = f"softmax {x}{'' if dim == -1 else f' over {dim}'}"
-    forward = Case(name, group, _with(maker(x), dim), softmax, ("_softmax",), 2 * x.nbytes)
+    forward = Benchmark(name, group, _with(maker(x), dim), softmax, ("_softmax",), 2 * x.nbytes)
     return [forward, training(forward, "_softmax_backward_data", 5 * x.nbytes)]
 
 
-def cross_entropy_cases(group: str, x: Operand) -> list[Case]:
+def cross_entropy_cases(group: str, x: Operand) -> list[Benchmark]:
     def make(device, small=False):
         logits = x.make(device, small)
         return logits, torch.randint(logits.shape[1], logits[:, 0].shape, device=device)
 
-    forward = Case(f"cross_entropy {x}", group, make, cross_entropy, ("cross_entropy",), x.nbytes)
+    forward = Benchmark(f"cross_entropy {x}", group, make, cross_entropy, ("cross_entropy",), x.nbytes)
     return [forward, training(forward, "cross_entropy_backward", 3 * x.nbytes, scalar=True)]
 
 
-def contiguous_case(group: str, x: Operand) -> Case:
-    return Case(f"contiguous {x}", group, maker(x), contiguous, ("copy_",), 2 * x.nbytes)
+def contiguous_case(group: str, x: Operand) -> Benchmark:
+    return Benchmark(f"contiguous {x}", group, maker(x), contiguous, ("copy_",), 2 * x.nbytes)
 
 
-def cast_case(group: str, x: Operand, dtype: str) -> Case:
+def cast_case(group: str, x: Operand, dtype: str) -> Benchmark:
     moved = x.nbytes + Operand(dtype, x.shape).nbytes
-    return Case(f"cast {x} to {dtype}", group, _with(maker(x), DTYPES[dtype]), cast, ("copy_",), moved)
+    return Benchmark(f"cast {x} to {dtype}", group, _with(maker(x), DTYPES[dtype]), cast, ("copy_",), moved)
 
 
-def swap_case(group: str, x: Operand) -> Case:
-    return Case(f"cat swapped halves of {x}", group, maker(x), swap_halves, ("cat",), 2 * x.nbytes)
+def swap_case(group: str, x: Operand) -> Benchmark:
+    return Benchmark(f"cat swapped halves of {x}", group, maker(x), swap_halves, ("cat",), 2 * x.nbytes)
 
 
-def stack_case(group: str, x: Operand, count: int) -> Case:
-    return Case(f"stack {count} of {x}", group, maker(*[x] * count), stack, ("cat",), 2 * count * x.nbytes)
+def stack_case(group: str, x: Operand, count: int) -> Benchmark:
+    return Benchmark(f"stack {count} of {x}", group, maker(*[x] * count), stack, ("cat",), 2 * count * x.nbytes)
 
 
-def roll_case(group: str, x: Operand, shifts: tuple, dims: tuple) -> Case:
-    return Case(f"roll {x} by {shifts} on {dims}", group, _with(maker(x), shifts, dims), roll, ("roll",), 2 * x.nbytes)
+def roll_case(group: str, x: Operand, shifts: tuple, dims: tuple) -> Benchmark:
+    return Benchmark(
+        f"roll {x} by {shifts} on {dims}", group, _with(maker(x), shifts, dims), roll, ("roll",), 2 * x.nbytes
+    )
 
 
-def pointwise_case(group: str, overload: str, *operands: Operand, constants=()) -> Case:
+def pointwise_case(group: str, overload: str, *operands: Operand, constants=()) -> Benchmark:
     """The result is as large as the first operand."""
     packet = overload.partition(".")[0]
     op = getattr(torch.ops.aten, packet)
     name = f"{packet} {', '.join(map(str, (*operands, *constants)))}"
     moved = operands[0].nbytes + sum(operand.nbytes for operand in operands)
-    return Case(name, group, _with(maker(*operands), *constants), lambda *args: op(*args), (overload,), moved)
+    return Benchmark(name, group, _with(maker(*operands), *constants), lambda *args: op(*args), (overload,), moved)
 
 
-def where_case(group: str, x: Operand) -> Case:
+def where_case(group: str, x: Operand) -> Benchmark:
     def make(device, small=False):
         scores = x.make(device, small)
         return scores[:1, :1] > 0, scores, scores.new_zeros(())
 
-    return Case(f"where {x} under a shared mask", group, make, torch.where, ("where.self",), 2 * x.nbytes)
+    return Benchmark(f"where {x} under a shared mask", group, make, torch.where, ("where.self",), 2 * x.nbytes)
 
 
 HEADS, HIDDEN, IMAGES = bf16(8, 2048, 32, 128), bf16(16384, 4096), bf16(64, 256, 56, 56)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.benchmark import model_cases
-from tests.benchmark.case import Case, fp32
+from tests.benchmark.case import Benchmark, fp32
 from tests.benchmark.cases import (
     add,
     add_case,
@@ -40,14 +40,14 @@ def complex_vectors(device, small=False):
 ADD = add_case(HOST_GROUP, VECTOR, VECTOR)
 SERVED = [
     ADD,
-    Case(f"add {VECTOR} + scalar", HOST_GROUP, vector_and_scalar, add, ("add.Tensor",), 2 * VECTOR.nbytes),
+    Benchmark(f"add {VECTOR} + scalar", HOST_GROUP, vector_and_scalar, add, ("add.Tensor",), 2 * VECTOR.nbytes),
     layer_norm_case(HOST_GROUP, ROWS),
     layer_norm_backward_case(HOST_GROUP, ROWS),
     sum_case(HOST_GROUP, ROWS, [1]),
 ]
 OTHER_OPS = [
-    Case(f"mul {VECTOR} * {VECTOR}", HOST_GROUP, ADD.make, torch.mul, ("mul.Tensor",), 0),
-    Case(f"zero_ {VECTOR}", HOST_GROUP, ADD.make, lambda x, _: x.zero_(), ("zero_",), 0),
+    Benchmark(f"mul {VECTOR} * {VECTOR}", HOST_GROUP, ADD.make, torch.mul, ("mul.Tensor",), 0),
+    Benchmark(f"zero_ {VECTOR}", HOST_GROUP, ADD.make, lambda x, _: x.zero_(), ("zero_",), 0),
     rms_norm_case(HOST_GROUP, ROWS),
     plane_norm_cases(HOST_GROUP, group_norm, fp32(2, 64, 8, 8))[0],
     model_cases.cast_case(HOST_GROUP, ROWS, "bf16"),
@@ -91,7 +91,7 @@ def test_cached_call_on_the_python_launcher(case, results, device):
         compare(case, results, device, lambda: overrides(device))
 
 
-@each([Case("add complex64 4096", HOST_GROUP, complex_vectors, add, (), 0)], ", declined")
+@each([Benchmark("add complex64 4096", HOST_GROUP, complex_vectors, add, (), 0)], ", declined")
 def test_declined_call(case, results, device):
     report = compare(case, results, device, lambda: overrides(device))
     assert report.fallbacks and not report.hits

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.benchmark.case import Case
+from tests.benchmark.case import Benchmark
 from tests.benchmark.checks import is_small, overrides
 from tests.benchmark.models.steps import alternate, eager
 from tests.benchmark.results import HOST_GROUP
 
-CASE = Case("decode after a new prompt length each time", HOST_GROUP, None, None, ("add.Tensor",), 0)
+CASE = Benchmark("decode after a new prompt length each time", HOST_GROUP, None, None, ("add.Tensor",), 0)
 
 
 @pytest.mark.parametrize("case", [CASE], ids=["new lengths"])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tests.benchmark import cases
-from tests.benchmark.case import DTYPES, Case, bf16, fp16, fp32
+from tests.benchmark.case import DTYPES, Benchmark, bf16, fp16, fp32
 from tests.benchmark.cases import CASES
 from xpu_extension.ops.core.addressing import cdiv, power_of_two
 from xpu_extension.ops.engines import pointwise, reduction
@@ -24,7 +24,7 @@ from xpu_extension.ops.norm.kernels.groups import GroupTile
 
 
 class Sweep(NamedTuple):
-    case: Case
+    case: Benchmark
     heuristics: list  # (module, name) wherever the function is looked up
     candidates: list
     answer: Callable = lambda candidate, *args: candidate
@@ -42,8 +42,8 @@ def row_tiles(x, vectors_per_thread):
     width, vector = x.sizes[-1], 16 // DTYPES[x.dtype].itemsize
     for threads, rows in itertools.product((32, 64, 128, 256, 512, 1024), (1, 2, 4, 8, 16, 32, 64)):
         tile = spanning(rows, width, threads, vector)
-        share = rows * tile.columns * tile.subtiles / (threads * vector)
-        if min(vectors_per_thread) <= share <= max(vectors_per_thread) and (rows == 1 or threads <= 256):
+        vectors = rows * tile.columns * tile.subtiles / (threads * vector)
+        if min(vectors_per_thread) <= vectors <= max(vectors_per_thread) and (rows == 1 or threads <= 256):
             yield tile
 
 
@@ -93,7 +93,7 @@ def group_sweeps(run, x):
         yield Sweep(case, [(module, "group_tile")], candidates, answer)
 
 
-def gradient_sums_sweep(case):
+def row_sums_sweep(case):
     def answer(candidate, device, rows, itemsize):
         vectors, threads, stages = candidate
         return RowTile(1, vectors * threads * 16 // itemsize, threads, stages=stages)
@@ -103,14 +103,14 @@ def gradient_sums_sweep(case):
     )
 
 
-def piece_sweep(case, module):
+def split_sweep(case, module):
     vectors = (2, 4) if module is split_forward else (1, 2, 4)
     tiles = itertools.starmap(SplitTile, itertools.product((64, 128, 256, 512), vectors, (1, 2, 4, 8)))
     return Sweep(case, [(module, "split_tile")], [tile for tile in tiles if 4 <= tile.vectors * tile.steps <= 32])
 
 
-def plane_piece_sweeps(run, x):
-    return map(piece_sweep, cases.plane_norm_cases("", run, x), (split_forward, split_group_backward))
+def group_split_sweeps(run, x):
+    return map(split_sweep, cases.plane_norm_cases("", run, x), (split_forward, split_group_backward))
 
 
 def reduction_sweep(name, widths):
@@ -153,11 +153,11 @@ SWEEPS = [
     *(backward_sweep(x) for x in MATRICES),
     *(forward_sweep(x) for x in [*MATRICES, matrix(bf16, 32768), bf16(128, 96, 56, 56, layout=(0, 2, 3, 1))]),
     forward_sweep(bf16(128, 384, 28, 28, layout=(0, 2, 3, 1))),
-    gradient_sums_sweep(*named("layer_norm_backward bf16 1024x32768")),
-    piece_sweep(*named("layer_norm fp32 24x"), split_forward),
-    *plane_piece_sweeps(cases.instance_norm, fp32(16, 64, 256, 256)),
-    *plane_piece_sweeps(cases.group_norm, bf16(8, 320, 128, 128)),
-    *plane_piece_sweeps(cases.group_norm, bf16(2, 512, 256, 256)),
+    row_sums_sweep(*named("layer_norm_backward bf16 1024x32768")),
+    split_sweep(*named("layer_norm fp32 24x"), split_forward),
+    *group_split_sweeps(cases.instance_norm, fp32(16, 64, 256, 256)),
+    *group_split_sweeps(cases.group_norm, bf16(8, 320, 128, 128)),
+    *group_split_sweeps(cases.group_norm, bf16(2, 512, 256, 256)),
     *group_sweeps(cases.instance_norm, fp16(32, 256, 32, 32)),
     *group_sweeps(cases.instance_norm, bf16(256, 2048, 7, 7)),
     *(sweep for x in GROUPED for sweep in group_sweeps(cases.group_norm, x)),

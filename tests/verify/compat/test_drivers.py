@@ -1,4 +1,4 @@
-"""Other vendors' Triton drivers. Stand-ins have the shapes that those drivers' sources give them."""
+"""Other vendors' Triton drivers. Stubs have the shapes that those drivers' sources give them."""
 
 import contextlib
 import dataclasses

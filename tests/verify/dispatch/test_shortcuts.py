@@ -13,7 +13,6 @@ from tests.verify.cases.instance_norm import AFFINE_HITS, SMALL
 from tests.verify.compare import Case, check, each, error_of
 from tests.verify.inputs import Input, replicate
 from tests.verify.reference import moved
-from xpu_extension._custom_ops.instance_norm import InstanceNorm
 
 FORWARD, BACKWARD = AFFINE_HITS
 X, PARAMETER = Input(SMALL, grad=True), Input(SMALL[1:2], grad=True)
@@ -73,7 +72,7 @@ def test_one_pass_on_pytorchs_kernels(served, dtype, block, device):
     def draw():
         args = [arg.build(device).detach().to(dtype).requires_grad_() for arg in ARGS]
         with block(served == FORWARD, include=AFFINE_HITS, strict=True) as forward_report:
-            y = norm(*args[:3]) if served == FORWARD else InstanceNorm.apply(*args[:3], 1e-5)
+            y = norm(*args[:3]) if served == FORWARD else torch.ops.xpu_extension.affine_instance_norm(*args[:3], 1e-5)[0]
         with block(served == BACKWARD, include=AFFINE_HITS, strict=True) as backward_report:
             gradients = torch.autograd.grad(y, args[:3], args[3])
         assert forward_report.hits + backward_report.hits == {served: 1}

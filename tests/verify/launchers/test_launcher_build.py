@@ -20,7 +20,7 @@ from xpu_extension._launchers import choice, cpp_build
 from xpu_extension._runtime.backend import Backend
 
 BUILD = [sys.executable, "-m", "xpu_extension", "build"]
-PATIENCE_SECONDS = 200
+TIMEOUT_SECONDS = 200
 
 
 class Compiler:
@@ -32,7 +32,7 @@ class Compiler:
             "#!/bin/sh\n"
             "for out; do :; done\n"
             f'head -c 9999 "$BUILT" > "$out"; echo "$@" >> "{self.log}"\n'
-            f'for _ in $(seq {10 * PATIENCE_SECONDS}); do [ -e "{self._go}" ] && break; sleep 0.1; done\n'
+            f'for _ in $(seq {10 * TIMEOUT_SECONDS}); do [ -e "{self._go}" ] && break; sleep 0.1; done\n'
             'cat "$BUILT" > "$out"\n'
         )
         self.path.chmod(0o755)
@@ -41,7 +41,7 @@ class Compiler:
         return len(self.log.read_text().splitlines()) if self.log.exists() else 0
 
     def wait_for_start(self):
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not self.runs():
             assert time.monotonic() < deadline
             time.sleep(0.05)
@@ -70,7 +70,7 @@ def test_concurrent_first_uses_build_once_and_print_nothing_off_a_terminal(compi
     builds = [start_build() for _ in range(3)]
     compiler.wait_for_start()
     compiler.finish()
-    outputs = [build.communicate(timeout=PATIENCE_SECONDS) for build in builds]
+    outputs = [build.communicate(timeout=TIMEOUT_SECONDS) for build in builds]
     assert [build.returncode for build in builds] == [0] * 3
     assert {out.strip() for out, _ in outputs} == {str(cpp_build.library_path())}
     assert [errors for _, errors in outputs] == [""] * 3

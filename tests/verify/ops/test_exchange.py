@@ -1,4 +1,4 @@
-"""Programs that share a row give the same bits whether they wait for each other or not."""
+"""The splits of a row give the same bits whether they wait for each other or not."""
 
 from unittest import mock
 
@@ -32,7 +32,7 @@ def test_matches_native(case, device):
 
 
 @each(WIDE)
-def test_patience_changes_no_bit(case, block, device):
+def test_the_spin_limit_changes_no_bit(case, block, device):
     args, results = case.build(device), []
     for readings in (1, 3) if device.type == "cpu" else (1, 1, 1, 3, 10_000):
         with (
@@ -51,7 +51,7 @@ def test_patience_changes_no_bit(case, block, device):
     ids=["layer_norm", "softmax"],
 )
 @pytest.mark.parametrize(("dtype", "word"), [(torch.float32, torch.int32), (torch.float64, torch.int64)], ids=str)
-def test_a_nan_that_looks_like_a_blank_spoils_its_own_row_alone(dtype, word, name, width, call, block, device):
+def test_a_nan_that_looks_like_not_ready_spoils_its_own_row_alone(dtype, word, name, width, call, block, device):
     x = torch.randn(2, width, dtype=dtype, device=device)
     x.view(word)[0] = split_rows.NOT_READY
     with block(strict=True) as report:

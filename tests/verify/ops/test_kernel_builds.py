@@ -71,7 +71,7 @@ def test_edge_shapes_compile(case):
 
 
 @pytest.mark.parametrize("case", WIDE, ids=lambda case: case.name)
-def test_each_thread_reads_its_own_words_of_a_board(case):
+def test_each_thread_reads_its_own_words_of_the_workspace(case):
     """Were a word read by two warps, they could disagree on when to stop waiting."""
     compiled = [compile_variant(variant, SM_90) for variant in variants_of(case.call, case.build("meta"))]
     readings = [re.findall(r"ld\.volatile\S*", kernel.asm["ptx"]) for kernel in compiled]
@@ -79,8 +79,8 @@ def test_each_thread_reads_its_own_words_of_a_board(case):
 
 
 @pytest.mark.parametrize("case", WIDE[:5], ids=lambda case: case.name)
-def test_a_board_bypasses_the_caches_on_amd(case):
-    """Its back end drops `volatile`. A load without `sc1` may be served for ever by a cache that no post reaches."""
+def test_the_workspace_bypasses_the_caches_on_amd(case):
+    """Its back end drops `volatile`. A load without `sc1` may be served for ever by a cache that no write reaches."""
     target = TARGETS["gfx942"]
     variants = variants_of(case.call, case.build("meta"), target.device)
     compiled = [compile_variant(variant, triton_target(target)) for variant in variants]

@@ -113,7 +113,7 @@ def test_reference_inputs(name, dtype, device):
 def test_error_inputs(device):
     ops = [op for op in map(opinfo, OPS) if op.error_inputs_func]
     errors = [(op, error.sample_input) for op in ops for error in op.error_inputs(str(device))]
-    # These are about `out` being one of the pieces, which it no longer is in a copy of the arguments.
+    # These are about `out` being one of the inputs, which it no longer is in a copy of the arguments.
     errors = [(op, sample) for op, sample in errors if not (op.name == "cat" and "out" in sample.kwargs)]
     assert errors
     for op, sample in errors:

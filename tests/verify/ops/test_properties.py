@@ -129,7 +129,7 @@ def random_cat(rng):
     shape = random_shape(rng, min_rank=1)
     dim, dtypes = rng.randrange(len(shape)), random_dtypes(rng)[: rng.choice((1, 1, 2))]
     sizes = [shape[dim], *rng.choices((0, 1, 2, 8, shape[dim]), k=rng.randint(0, 4))]
-    # Only pieces that agree on a memory format hand it to the result.
+    # Only inputs that agree on a memory format hand it to the result.
     shared = random_layout(rng, len(shape)) if rng.random() < 0.5 else None
     pieces = [
         Input((*shape[:dim], size, *shape[dim + 1 :]), rng.choice(dtypes), **shared or random_layout(rng, len(shape)))

@@ -28,7 +28,6 @@ from tests.verify.dispatch.test_shortcuts import Watching, on_another_thread
 from tests.verify.fresh_process import run_in_fresh_process
 from tests.verify.inputs import DENSE, Input, replicate
 from tests.verify.reference import moved
-from xpu_extension._custom_ops.cross_entropy import CrossEntropy
 
 ROWS, CLASSES = SMALL
 X, TARGET = Input(SMALL, grad=True), Input((ROWS,), int64, classes=CLASSES, **ignoring())
@@ -169,7 +168,7 @@ def test_backward_after_the_block(shape, dtype, options, reduction, block, devic
 def test_a_forward_pass_that_finds_no_kernel(block, device):
     def draw():
         args = [arg.build(device) for arg in ARGS]
-        loss, _ = CrossEntropy.apply(*args, OPTIONS)
+        loss = torch.ops.xpu_extension.cross_entropy(*args, *OPTIONS, True)[0]
         with block(include=HITS, strict=True) as report:
             gradient = torch.autograd.grad(loss, args[0])
         assert dict(report.hits) == {BACKWARD: 1}
