@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
-from tests.benchmark.cases import CASES, GROUPS
+from tests.benchmark.cases import CASES, GROUPS, PAGE
 from tests.benchmark.checks import default_device
 from tests.benchmark.models.isolation import start_server
 from tests.benchmark.peers import PEERS
@@ -15,10 +15,9 @@ from tests.benchmark.processes import ROOT, WORKER, fill_in, warm_caches
 from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
 from tests.benchmark.tables import summary
 
-PAGE = ROOT / "docs" / "benchmarks.md"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--benchmark-quiet"]
 # The other tests in models/ check the model benchmark, and measure nothing.
-PYTEST += ["tests/benchmark/base_op", "tests/benchmark/models/test_decode.py"]
+PYTEST += ["tests/benchmark/base_op", "tests/benchmark/fused_op", "tests/benchmark/models/test_decode.py"]
 
 
 def parse_options():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+EPS = 1e-5
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,15 @@ def fp32(*shape, layout=""):
     return Operand("fp32", shape, layout)
 
 
+QUERIES, HIDDEN, FEATURE_MAPS = bf16(8, 2048, 32, 128), bf16(16384, 4096), bf16(64, 256, 56, 56)
+
+
 def maker(*operands: Operand):
     return lambda device, small=False: tuple(operand.make(device, small) for operand in operands)
+
+
+def with_constants(make, *constants):
+    return lambda device, small=False: (*make(device, small), *constants)
 
 
 def training(case: Benchmark, backward: str, moved: int, scalar=False) -> Benchmark:
@@ -110,3 +118,21 @@ def training(case: Benchmark, backward: str, moved: int, scalar=False) -> Benchm
         case.fused and ForwardBackward(case.fused),
         with_gradient(case.make_steady),
     )
+
+
+def pointwise_benchmark(group: str, overload: str, *operands: Operand, constants=()) -> Benchmark:
+    """The result is as large as the first operand."""
+    packet = overload.partition(".")[0]
+    op = getattr(torch.ops.aten, packet)
+    name = f"{packet} {', '.join(map(str, (*operands, *constants)))}"
+    moved = operands[0].nbytes + sum(operand.nbytes for operand in operands)
+    return Benchmark(
+        name, group, with_constants(maker(*operands), *constants), lambda *args: op(*args), (overload,), moved
+    )
+
+
+def channel_norm_benchmarks(group: str, run: Callable, x: Operand) -> list[Benchmark]:
+    """Forward, and forward with backward, of a norm that has a weight and a bias for each channel."""
+    channel, name = Operand(x.dtype, x.sizes[1:2]), run.__name__
+    forward = Benchmark(f"{name} {x}", group, maker(x, channel, channel), run, (name,), 2 * x.nbytes)
+    return [forward, training(forward, name, 5 * x.nbytes)]

@@ -17,8 +17,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.benchmark import cases
-from tests.benchmark.case import ForwardBackward
+from tests.benchmark.case import EPS, ForwardBackward
 
 
 class NoKernel(Exception):
@@ -59,6 +58,8 @@ def _load_liger():
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction, _str_to_casting_mode, rms_norm_backward
     from liger_kernel.ops.utils import calculate_settings
 
+    from tests.verify.base_op.norm import test_layer_norm, test_rms_norm
+
     def rms_backward(grad, x, weight, rstd):
         mode, settings = _str_to_casting_mode["gemma"], calculate_settings(x.shape[-1])  # "gemma" works in fp32
         flat = grad.contiguous(), x.flatten(0, -2), weight, rstd.flatten()
@@ -68,10 +69,10 @@ def _load_liger():
         return layer_norm_backward(grad, x, weight, bias, mean.flatten(), rstd.flatten())
 
     kernels = {
-        cases.layer_norm: lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, cases.EPS),
-        cases.layer_norm_backward: backward,
-        cases.rms_norm: lambda x, weight: LigerRMSNormFunction.apply(x, weight, cases.EPS, 0.0, "gemma"),
-        cases.rms_norm_backward: rms_backward,
+        test_layer_norm.layer_norm: lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, EPS),
+        test_layer_norm.layer_norm_backward: backward,
+        test_rms_norm.rms_norm: lambda x, weight: LigerRMSNormFunction.apply(x, weight, EPS, 0.0, "gemma"),
+        test_rms_norm.rms_norm_backward: rms_backward,
     }
 
     def kernel_for(function):

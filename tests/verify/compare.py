@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.verify.accuracy import assert_accurate
-from tests.verify.inputs import Input, replicate, whole_storage
+from tests.verify.inputs import Input, leaves_and_upstream, replicate, short_name, whole_storage
 from tests.verify.reference import moved, on_cpu, skip_if_float64
 from xpu_extension import use_open_triton
 
@@ -38,6 +38,14 @@ class Case:
             args = tuple(arg.build(device) if isinstance(arg, Input) else arg for arg in self.args)
         skip_if_float64(args, torch.get_default_dtype())
         return args
+
+
+def saving(name, hits, call, shape, parameters):
+    """Rows for an op's `SAVING`. `hits` is its forward and its backward, and `call` takes the leaves."""
+    return [
+        Case(f"{name} {short_name(dtype)}", hits, call, leaves_and_upstream(shape, parameters, dtype))
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
 
 
 def each(cases):

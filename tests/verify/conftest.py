@@ -1,5 +1,6 @@
 import functools
 
+import filelock
 import pytest
 import torch
 
@@ -57,3 +58,13 @@ def registry():
     for op in list(OPS.values()):
         if op.registered_by:
             extend.unregister(op.overload)
+
+
+@pytest.fixture
+def one_huge_test_at_a_time(tmp_path_factory, device):
+    if torch.get_device_module(device).get_device_properties(device).total_memory < 22 * 2**30:
+        pytest.skip("needs a GPU with 22 GiB")
+    # Parallel workers' temporary directories share a parent.
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
+        yield
+        torch.accelerator.empty_cache()

@@ -11,7 +11,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 TRANSPOSED = (1, 0)
 CHANNELS_LAST = (0, 2, 3, 1)
-DENSE = {}
+DENSE, FROZEN, FP32 = {}, {"grad": False}, {"dtype": torch.float32}
+NAN, INF = float("nan"), float("inf")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,14 @@ class Input:
         return torch.randint(-(2**62), 2**62, (count,), device=device).to(self.dtype)
 
 
+def vector(dtype=torch.float32, **options):
+    return Input((1031,), dtype, **options)
+
+
+def matrix(dtype=torch.float32, **options):
+    return Input((37, 131), dtype, **options)
+
+
 def listed(values, dtype=torch.float32, **options):
     """An `Input` that holds `values`."""
     return Input((len(values),), dtype, put=tuple(enumerate(values)), **options)
@@ -99,3 +108,16 @@ def short_name(dtype):
 def optional_leaf(shape, dtype, options):
     """An `Input` that requires a gradient unless `options` say otherwise, or None for no options."""
     return None if options is None else Input(shape, **{"dtype": dtype, "grad": True, **options})
+
+
+def leaf(*shape, dtype=torch.float64, **options):
+    return Input(shape, dtype, grad=True, **options)
+
+
+def leaves_and_upstream(shape, parameters, dtype=torch.float32):
+    """An input, so many parameters of the size of its second dimension, and the gradient of a result like it."""
+    return leaf(*shape, dtype=dtype), *[leaf(shape[1], dtype=dtype)] * parameters, Input(shape, dtype)
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")

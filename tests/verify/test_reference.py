@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.verify import reference
-from tests.verify.cases import CASES
 from tests.verify.compare import Case, check
 from tests.verify.inputs import Input, replicate
+from tests.verify.op_rows import rows
 
 ADD = ("add.Tensor",)
 
@@ -43,7 +43,7 @@ def test_a_case_in_fp64_is_skipped(args, request):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [case for case in CASES if case.cpu_call], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in rows("CASES") if case.cpu_call], ids=lambda case: case.name)
 def test_calls_that_the_cpu_answers_differently(case, device):
     if "cudnn" in case.name and not torch.backends.cudnn.is_available():
         pytest.skip("needs cuDNN")

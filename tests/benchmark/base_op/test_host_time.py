@@ -7,22 +7,20 @@ import statistics
 import pytest
 import torch
 
-from tests.benchmark import model_cases
-from tests.benchmark.case import Benchmark, fp32
-from tests.benchmark.cases import (
-    add,
-    add_case,
-    group_norm,
-    layer_norm_backward_case,
-    layer_norm_case,
-    plane_norm_cases,
-    rms_norm_case,
-    sum_case,
-)
+from tests.benchmark.case import Benchmark, channel_norm_benchmarks, fp32, pointwise_benchmark
 from tests.benchmark.checks import check_ours, is_small, overrides
 from tests.benchmark.results import HOST_GROUP
 from tests.benchmark.timing import host_time
 from tests.launchers import shared_launcher, unregister, using
+from tests.verify.base_op.elementwise.test_add import add_benchmark, plus
+from tests.verify.base_op.loss.test_cross_entropy import cross_entropy_benchmarks
+from tests.verify.base_op.movement.test_cat import swap_benchmark
+from tests.verify.base_op.movement.test_copy import cast_benchmark
+from tests.verify.base_op.norm.test_group_norm import group_norm
+from tests.verify.base_op.norm.test_layer_norm import layer_norm_backward_benchmark, layer_norm_benchmark
+from tests.verify.base_op.norm.test_rms_norm import rms_norm_benchmark
+from tests.verify.base_op.reductions.test_sum import sum_benchmark
+from tests.verify.base_op.softmax.test_softmax import softmax_benchmarks
 from xpu_extension import is_enabled, use_open_triton
 
 VECTOR = fp32(4096)
@@ -37,24 +35,24 @@ def complex_vectors(device, small=False):
     return tuple(VECTOR.make(device, small).to(torch.complex64) for _ in range(2))
 
 
-ADD = add_case(HOST_GROUP, VECTOR, VECTOR)
+ADD = add_benchmark(HOST_GROUP, VECTOR, VECTOR)
 SERVED = [
     ADD,
-    Benchmark(f"add {VECTOR} + scalar", HOST_GROUP, vector_and_scalar, add, ("add.Tensor",), 2 * VECTOR.nbytes),
-    layer_norm_case(HOST_GROUP, ROWS),
-    layer_norm_backward_case(HOST_GROUP, ROWS),
-    sum_case(HOST_GROUP, ROWS, [1]),
+    Benchmark(f"add {VECTOR} + scalar", HOST_GROUP, vector_and_scalar, plus, ("add.Tensor",), 2 * VECTOR.nbytes),
+    layer_norm_benchmark(HOST_GROUP, ROWS),
+    layer_norm_backward_benchmark(HOST_GROUP, ROWS),
+    sum_benchmark(HOST_GROUP, ROWS, [1]),
 ]
 OTHER_OPS = [
     Benchmark(f"mul {VECTOR} * {VECTOR}", HOST_GROUP, ADD.make, torch.mul, ("mul.Tensor",), 0),
     Benchmark(f"zero_ {VECTOR}", HOST_GROUP, ADD.make, lambda x, _: x.zero_(), ("zero_",), 0),
-    rms_norm_case(HOST_GROUP, ROWS),
-    plane_norm_cases(HOST_GROUP, group_norm, fp32(2, 64, 8, 8))[0],
-    model_cases.cast_case(HOST_GROUP, ROWS, "bf16"),
-    model_cases.swap_case(HOST_GROUP, ROWS),
-    model_cases.pointwise_case(HOST_GROUP, "gelu", ROWS),
-    model_cases.softmax_cases(HOST_GROUP, ROWS)[0],
-    *model_cases.cross_entropy_cases(HOST_GROUP, ROWS),
+    rms_norm_benchmark(HOST_GROUP, ROWS),
+    channel_norm_benchmarks(HOST_GROUP, group_norm, fp32(2, 64, 8, 8))[0],
+    cast_benchmark(HOST_GROUP, ROWS, "bf16"),
+    swap_benchmark(HOST_GROUP, ROWS),
+    pointwise_benchmark(HOST_GROUP, "gelu", ROWS),
+    softmax_benchmarks(HOST_GROUP, ROWS)[0],
+    *cross_entropy_benchmarks(HOST_GROUP, ROWS),
 ]
 
 
@@ -91,7 +89,7 @@ def test_cached_call_on_the_python_launcher(case, results, device):
         compare(case, results, device, lambda: overrides(device))
 
 
-@each([Benchmark("add complex64 4096", HOST_GROUP, complex_vectors, add, (), 0)], ", declined")
+@each([Benchmark("add complex64 4096", HOST_GROUP, complex_vectors, plus, (), 0)], ", declined")
 def test_declined_call(case, results, device):
     report = compare(case, results, device, lambda: overrides(device))
     assert report.fallbacks and not report.hits
@@ -110,10 +108,10 @@ def test_override_that_is_off(case, results, device):
 
 MANY_ROWS = fp32(600, 1024)
 GROWING = [
-    add_case(HOST_GROUP, MANY_ROWS, fp32(1024)),
-    layer_norm_case(HOST_GROUP, MANY_ROWS),
-    layer_norm_backward_case(HOST_GROUP, MANY_ROWS),
-    sum_case(HOST_GROUP, MANY_ROWS, [0]),
+    add_benchmark(HOST_GROUP, MANY_ROWS, fp32(1024)),
+    layer_norm_benchmark(HOST_GROUP, MANY_ROWS),
+    layer_norm_backward_benchmark(HOST_GROUP, MANY_ROWS),
+    sum_benchmark(HOST_GROUP, MANY_ROWS, [0]),
 ]
 
 

@@ -1,16 +1,15 @@
-"""What the sweep tries: for each heuristic, shapes across its range and the tiles worth timing on them."""
+"""The tiles worth timing for each heuristic of the shared kernels. An op's `sweeps()` says on which shapes."""
 
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.benchmark import cases
-from tests.benchmark.case import DTYPES, Benchmark, bf16, fp16, fp32
-from tests.benchmark.cases import CASES
+from tests.benchmark.case import DTYPES, Benchmark
 from xpu_extension.ops.core.addressing import cdiv, power_of_two
 from xpu_extension.ops.engines import pointwise, reduction
 from xpu_extension.ops.engines.rows import RowTile, spanning
 from xpu_extension.ops.engines.split_rows import SplitTile
+from xpu_extension.ops.movement import multi_copy
 from xpu_extension.ops.norm.kernels import (
     group_backward,
     group_forward,
@@ -21,6 +20,7 @@ from xpu_extension.ops.norm.kernels import (
     split_row_backward,
 )
 from xpu_extension.ops.norm.kernels.groups import GroupTile
+from xpu_extension.ops.softmax import row_kernel, split_kernel
 
 
 class Sweep(NamedTuple):
@@ -32,10 +32,6 @@ class Sweep(NamedTuple):
     @property
     def name(self):
         return f"{self.heuristics[0][1]}: {self.case.name}"
-
-
-def named(prefix):
-    return [case for case in CASES if case.name.startswith(prefix)]
 
 
 def row_tiles(x, vectors_per_thread):
@@ -57,22 +53,21 @@ def persistent(tiles, width, column_bytes, in_flight=(24, 100)):
     ]
 
 
-def forward_sweep(x):
+def row_forward_sweep(case, x):
     width = x.sizes[-1]
     candidates = list(row_tiles(x, (2, 8)))
     if width % 8 or 4096 < width <= 16384:
         candidates += persistent(candidates, width, DTYPES[x.dtype].itemsize)
-    return Sweep(cases.layer_norm_case("", x), [(row_forward, "forward_tile")], candidates)
+    return Sweep(case, [(row_forward, "forward_tile")], candidates)
 
 
-def backward_sweep(x):
+def row_backward_sweep(case, x):
     tiles = [tile for tile in row_tiles(x, (2, 6)) if tile.threads <= 512]
     candidates = persistent(tiles, x.sizes[-1], 2 * DTYPES[x.dtype].itemsize, (32, 100))
-    return Sweep(cases.layer_norm_backward_case("", x), [(row_backward, "backward_tile")], candidates)
+    return Sweep(case, [(row_backward, "backward_tile")], candidates)
 
 
-def gating_sweeps(x):
-    forward, both = cases.gating_cases("", x)
+def epilogue_sweeps(forward, both, x):
     tiles = [
         tile for tile in row_tiles(x, (1, 4)) if tile.threads <= 512 and tile.threads * 8 <= power_of_two(x.sizes[-1])
     ]
@@ -80,7 +75,7 @@ def gating_sweeps(x):
     yield Sweep(both, [(row_backward, "backward_tile")], persistent(tiles, x.sizes[-1], 6, (32, 100)))
 
 
-def group_sweeps(run, x):
+def group_sweeps(forward, both):
     def answer(candidate, channels, size, itemsize, operands):
         cuts, elements = candidate
         channels, columns = power_of_two(channels), power_of_two(size) // cuts
@@ -89,7 +84,7 @@ def group_sweeps(run, x):
         return GroupTile(groups, channels, columns, min(1024, max(128, threads)), cdiv(size, columns))
 
     candidates = [pair for pair in itertools.product((1, 2, 4, 8), (4, 8, 16, 32, 64)) if pair[0] <= pair[1]]
-    for case, module in zip(cases.plane_norm_cases("", run, x), (group_forward, group_backward), strict=True):
+    for case, module in zip((forward, both), (group_forward, group_backward), strict=True):
         yield Sweep(case, [(module, "group_tile")], candidates, answer)
 
 
@@ -103,17 +98,36 @@ def row_sums_sweep(case):
     )
 
 
-def split_sweep(case, module):
+def split_sweep(case, module=split_forward):
     vectors = (2, 4) if module is split_forward else (1, 2, 4)
     tiles = itertools.starmap(SplitTile, itertools.product((64, 128, 256, 512), vectors, (1, 2, 4, 8)))
     return Sweep(case, [(module, "split_tile")], [tile for tile in tiles if 4 <= tile.vectors * tile.steps <= 32])
 
 
-def group_split_sweeps(run, x):
-    return map(split_sweep, cases.plane_norm_cases("", run, x), (split_forward, split_group_backward))
+def group_split_sweeps(forward, both):
+    return split_sweep(forward), split_sweep(both, split_group_backward)
 
 
-def reduction_sweep(name, widths):
+def softmax_row_sweep(case, x):
+    width = x.sizes[-1]
+    if width % 8 and width < 256:
+        shapes = itertools.product((8, 16, 32), (64, 128), (1, 2, 4, 8))
+        tiles = [
+            RowTile(threads // lanes * rows, lanes, threads, cdiv(width, lanes)) for lanes, threads, rows in shapes
+        ]
+        tiles = [tile for tile in tiles if 6 <= tile.rows * width / tile.threads <= 32]
+    else:
+        tiles = [tile for tile in row_tiles(x, (1.5, 8)) if tile.rows == 1 or tile.threads == 128]
+    return Sweep(case, [(row_kernel, "softmax_tile")], tiles)
+
+
+def stream_sweep(case, whole=False):
+    shapes = itertools.product((128, 256, 512), (2, 4, 8), (2**20,) if whole else (1, 2, 4, 8))
+    tiles = [SplitTile(*shape) for shape in shapes if whole or 4 <= shape[1] * shape[2] <= 32]
+    return Sweep(case, [(split_kernel, "stream_tile")], [*tiles, SplitTile(1024, 4, 2**20)])
+
+
+def reduction_sweep(case, widths):
     """`widths` are tried along the fast axis."""
 
     def answer(candidate, device, kept, reduced, itemsize):
@@ -127,7 +141,13 @@ def reduction_sweep(name, widths):
 
     shapes = [(8192, 128), (16384, 256), (32768, 512)]
     candidates = [(*shape, *rest) for shape, *rest in itertools.product(shapes, widths, (1, 2, 3), (3, 4))]
-    return Sweep(named(name)[0], [(reduction, "first_tile")], candidates, answer)
+    return Sweep(case, [(reduction, "first_tile")], candidates, answer)
+
+
+def short_reduction_sweep(case):
+    shapes = itertools.product((64, 128, 256, 512, 1024), (4, 8, 16, 32), (64, 128), (1, 3))
+    tiles = [reduction.Tile(*shape[:3], 1, shape[3]) for shape in shapes if 16 <= shape[0] * shape[1] / shape[2] <= 64]
+    return Sweep(case, [(reduction, "first_tile")], tiles)
 
 
 def pointwise_sweep(case):
@@ -138,40 +158,17 @@ def pointwise_sweep(case):
     return Sweep(case, [(pointwise, "linear_tile")], tiles, lambda c, *_: pointwise.Tile(*c))
 
 
-def matrix(make, width):
-    return make(2**25 // width // (2 if make is fp32 else 1), width)
+def linear_sweep(case, module=pointwise, name="linear_tile"):
+    tiles = [pointwise.Tile(1, elements * threads, threads) for elements in (4, 8, 16, 32) for threads in (128, 256)]
+    return Sweep(case, [(module, name)], tiles)
 
 
-WIDTHS = (128, 192, 384, 768, 1536, 4096, 1001, 3001, 5001, 5120, 8192, 12288)
-MATRICES = [*(matrix(bf16, width) for width in WIDTHS), *(matrix(fp32, width) for width in (256, 1024, 4096))]
-GROUPED = [
-    *(bf16(128, channels, side, side) for channels, side in ((256, 28), (512, 28), (256, 14), (1024, 14), (2048, 7))),
-    *(bf16(128, 64, 56, 56), bf16(128, 256, 27, 27), fp32(128, 512, 14, 14)),
-]
+def transposing_sweep(case):
+    sides = [pair for pair in itertools.product((16, 32, 64, 128, 256), repeat=2) if 2048 <= pair[0] * pair[1] <= 8192]
+    return Sweep(
+        case, [(pointwise, "square_tile")], [pointwise.Tile(*pair, threads) for pair in sides for threads in (128, 256)]
+    )
 
-SWEEPS = [
-    *(backward_sweep(x) for x in MATRICES),
-    *(forward_sweep(x) for x in [*MATRICES, matrix(bf16, 32768), bf16(128, 96, 56, 56, layout=(0, 2, 3, 1))]),
-    forward_sweep(bf16(128, 384, 28, 28, layout=(0, 2, 3, 1))),
-    row_sums_sweep(*named("layer_norm_backward bf16 1024x32768")),
-    split_sweep(*named("layer_norm fp32 24x"), split_forward),
-    *group_split_sweeps(cases.instance_norm, fp32(16, 64, 256, 256)),
-    *group_split_sweeps(cases.group_norm, bf16(8, 320, 128, 128)),
-    *group_split_sweeps(cases.group_norm, bf16(2, 512, 256, 256)),
-    *group_sweeps(cases.instance_norm, fp16(32, 256, 32, 32)),
-    *group_sweeps(cases.instance_norm, bf16(256, 2048, 7, 7)),
-    *(sweep for x in GROUPED for sweep in group_sweeps(cases.group_norm, x)),
-    *(sweep for width in (512, 1024, 3072) for sweep in gating_sweeps(matrix(bf16, width))),
-    reduction_sweep("sum bf16 16384x4096 over [0]", (32, 64, 256)),
-    reduction_sweep("sum bf16 32768x768 over [0]", (32, 64, 256)),
-    reduction_sweep("sum bf16 64x512x2048", (64, 256)),
-    reduction_sweep("sum bf16 2048x50257", (64, 256, 1024)),
-    reduction_sweep("sum bf16 4096x768", (32, 64)),
-    reduction_sweep("sum bf16 16384x4096 over [1]", (256, 1024, 4096)),
-    reduction_sweep("sum bf16 64x256x56x56", (16384,)),
-    reduction_sweep("sum fp32 8192x8192", (16384,)),
-    reduction_sweep("sum fp32 8x32x2048x128", (32, 64, 128)),
-    reduction_sweep("sum bf16 4194304x16 over [0]", (16,)),
-    reduction_sweep("sum bf16 4194304x16 over [1]", (16,)),
-    *(pointwise_sweep(case) for case in named("add ")[:6]),
-]
+
+def slice_sweep(case):
+    return linear_sweep(case, multi_copy, "slice_tile")

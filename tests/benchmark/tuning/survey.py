@@ -4,63 +4,25 @@ Run `python -m tests.benchmark.tuning.survey`. It prints the cases from the wors
 """
 
 import argparse
-import math
 import random
 
 import torch
 
 import xpu_extension
-from tests.benchmark import cases, model_cases, timing
-from tests.benchmark.case import Operand
+from tests.benchmark import timing
 from tests.benchmark.tuning.sweep import compile_in_parallel, device_and_target
 from tests.plans import variants_of
+from tests.verify.op_rows import exports
 from xpu_extension._base.progress import status
 from xpu_extension.ops.core.plan import Decline
 
 
-def _size(rng, low, high):
-    """Spread evenly over the octaves. Half are multiples of 8."""
-    size = round(2 ** rng.uniform(math.log2(low), math.log2(high)))
-    return -(-size // 8) * 8 if rng.random() < 0.5 else size
-
-
-def _filled(rng, *inner, layout=""):
-    """As many of `inner` as make 1 to 64 MB."""
-    dtype = rng.choice(["bf16", "bf16", "fp32"])
-    count = 2 ** rng.uniform(20, 26) / Operand(dtype, inner).nbytes
-    return Operand(dtype, (max(1, round(count)), *inner), layout)
-
-
-def _images(rng, layout=""):
-    side = rng.choice([5, 7, 10, 13, 14, 19, 20, 24, 28, 33, 38, 40, 50, 56, 64, 75, 100])
-    return _filled(rng, 32 * rng.choice([1, 2, 3, 4, 8, 10, 16, 32]), side, side, layout=layout)
-
-
-def draw_cases(rng):
-    """One case of each kind."""
-
-    def matrix(high=2**16):
-        return _filled(rng, _size(rng, 2, high))
-
-    def block(layout=""):
-        return _filled(rng, _size(rng, 2, 512), _size(rng, 2, 512), layout=layout)
-
-    turned, images = block((0, 2, 1)), _images(rng, "channels_last")
-    return [
-        cases.layer_norm_case("", matrix()),
-        cases.layer_norm_backward_case("", matrix()),
-        *(cases.plane_norm_cases("", cases.group_norm, _images(rng))[both] for both in (0, 1)),
-        cases.plane_norm_cases("", cases.instance_norm, _images(rng))[1],
-        cases.sum_case("", block(), rng.choice([[0], [1], [2], [0, 1], [0, 2]])),
-        cases.add_case("", Operand(images.dtype, images.shape), images),
-        *(model_cases.softmax_cases("", matrix(2**18))[both] for both in (0, 1)),
-        model_cases.softmax_cases("", block(), 1)[1],
-        model_cases.cross_entropy_cases("", rng.choice([matrix(2**18), block()]))[rng.randrange(2)],
-        model_cases.contiguous_case("", rng.choice([turned, block((1, 0, 2))])),
-        model_cases.stack_case("", matrix(), rng.randint(2, 8)),
-        model_cases.swap_case("", matrix(1024)),
-        model_cases.roll_case("", block(), (rng.randint(1, 9),), (rng.randrange(3),)),
-    ]
+def draw_cases(seed, rounds):
+    """Each file draws from a generator of its own, so that a new op changes no other's shapes."""
+    for module, survey in exports("survey").items():
+        rng = random.Random(f"{seed} {module.rpartition('.')[2]}")
+        for _ in range(rounds):
+            yield from survey(rng)
 
 
 def main():
@@ -68,9 +30,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=16, help="cases of each kind (default: 16)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    rng, (device, target) = random.Random(options.seed), device_and_target()
+    device, target = device_and_target()
     served, variants = [], []
-    for case in [case for _ in range(options.rounds) for case in draw_cases(rng)]:
+    for case in draw_cases(options.seed, options.rounds):
         try:
             variants += variants_of(case.ours, case.make("meta"), device)
             served.append(case)

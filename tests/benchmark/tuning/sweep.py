@@ -18,14 +18,14 @@ from triton.runtime import driver
 
 import xpu_extension
 from tests.benchmark import timing
-from tests.benchmark.tuning import candidates, model_candidates
 from tests.plans import H100, variants_of
+from tests.verify.op_rows import exports
 from xpu_extension._base.progress import status
 from xpu_extension._compat.triton_api import compile_variant
 from xpu_extension._launchers.choice import choose_launcher
 from xpu_extension._runtime.backend import choose_backend, describe_device
 
-SWEEPS = [*candidates.SWEEPS, *model_candidates.SWEEPS]
+SWEEPS = [sweep for sweeps in exports("sweeps").values() for sweep in sweeps()]
 _variants = []
 
 

@@ -13,9 +13,9 @@ from triton.backends.compiler import GPUTarget
 from tests import launchers
 from tests.benchmark.cases import CASES as BENCHMARKS
 from tests.plans import plans_of, variants_of
-from tests.verify.cases.cross_entropy import EVERYTHING, entropy
-from tests.verify.cases.group_norm import group
-from tests.verify.cases.softmax import LOG, PLAIN, softmax
+from tests.verify.base_op.loss.test_cross_entropy import EVERYTHING, entropy
+from tests.verify.base_op.norm.test_group_norm import group
+from tests.verify.base_op.softmax.test_softmax import LOG, PLAIN, softmax
 from tests.verify.compare import Case, check, each
 from tests.verify.inputs import Input
 from xpu_extension._compat import triton_api

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.verify.accuracy import assert_accurate
-from tests.verify.cases.instance_norm import AFFINE_HITS, SMALL
+from tests.verify.base_op.norm.test_instance_norm import AFFINE_HITS, SMALL
 from tests.verify.compare import Case, check, each, error_of
 from tests.verify.inputs import Input, replicate
 from tests.verify.reference import moved
@@ -72,7 +72,11 @@ def test_one_pass_on_pytorchs_kernels(served, dtype, block, device):
     def draw():
         args = [arg.build(device).detach().to(dtype).requires_grad_() for arg in ARGS]
         with block(served == FORWARD, include=AFFINE_HITS, strict=True) as forward_report:
-            y = norm(*args[:3]) if served == FORWARD else torch.ops.xpu_extension.affine_instance_norm(*args[:3], 1e-5)[0]
+            y = (
+                norm(*args[:3])
+                if served == FORWARD
+                else torch.ops.xpu_extension.affine_instance_norm(*args[:3], 1e-5)[0]
+            )
         with block(served == BACKWARD, include=AFFINE_HITS, strict=True) as backward_report:
             gradients = torch.autograd.grad(y, args[:3], args[3])
         assert forward_report.hits + backward_report.hits == {served: 1}

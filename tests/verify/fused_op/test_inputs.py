@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from tests.verify.cases.norm_multiply_dropout import BACKWARD, FORWARD
 from tests.verify.dispatch.test_subclasses import Wrapper, unwrapped
+from tests.verify.fused_op.test_norm_multiply_dropout import BACKWARD, FORWARD
 from xpu_extension import NormMultiplyDropout, norm_multiply_dropout
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

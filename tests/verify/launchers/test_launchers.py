@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from tests.launchers import NAMES, InterpreterDriver, new_launcher, shared_launcher, using
-from tests.verify import workload
-from tests.verify.cases import CASES
+from tests.verify import op_rows, workload
 from tests.verify.compare import assert_identical, default_dtype, each
 from tests.verify.inputs import replicate
 from xpu_extension._dispatch import api
@@ -27,7 +26,7 @@ def plan_count(launcher):
     return sum(override.plan_count() for override in launcher.overrides.values())
 
 
-@each(CASES)
+@each(op_rows.rows("CASES"))
 def test_bits_and_counts_are_identical(case, block, device):
     if device.type == "cpu" and not case.edge:
         pytest.skip("the edge cases stand for the rest in the interpreter")

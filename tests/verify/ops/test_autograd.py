@@ -2,77 +2,22 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 from tests.launchers import unregister
 from tests.verify.accuracy import assert_accurate
-from tests.verify.cases import activations, group_norm, instance_norm, rms_norm, softmax
-from tests.verify.cases.layer_norm import BACKWARD, FORWARD
+from tests.verify.base_op.norm.test_layer_norm import BACKWARD, FORWARD, layer_norm
 from tests.verify.compare import Case, assert_identical, check, each
-from tests.verify.inputs import TRANSPOSED, Input, replicate, short_name
+from tests.verify.inputs import leaf, leaves_and_upstream, replicate
+from tests.verify.op_rows import rows
 from tests.verify.reference import moved
 from xpu_extension import use_open_triton
 
-
-def leaf(*shape, dtype=torch.float64, **options):
-    return Input(shape, dtype, grad=True, **options)
+SAVING = rows("SAVING")
 
 
-def layer_norm(x, weight=None, bias=None):
-    return F.layer_norm(x, x.shape[-1:], weight, bias)
-
-
-def rms(x, weight):
-    return F.rms_norm(x, weight.shape, weight, 1e-5)
-
-
-def group(x, weight, bias):
-    return F.group_norm(x, 2, weight, bias)
-
-
-def instance(x, weight, bias=None):
-    return F.instance_norm(x, weight=weight, bias=bias)
-
-
-def cudnn_instance(x, weight, bias):
-    """On a GPU, PyTorch sends it to cuDNN. The running statistics keep it off our shortcut."""
-    return F.instance_norm(x, weight.detach().clone(), weight.detach().abs(), weight, bias)
-
-
-def norm_args(dtype=torch.float32, shape=(67, 100), parameters=2):
-    return leaf(*shape, dtype=dtype), *[leaf(shape[1], dtype=dtype)] * parameters, Input(shape, dtype)
-
-
-DIVISOR = leaf(5, mean=3.0, std=0.3)
-DIFFERENTIABLE = [
-    Case("add", ("add.Tensor",), lambda a, b: torch.add(a, b, alpha=-0.3), (leaf(3, 5), leaf(5))),
-    Case("add_", ("add_.Tensor",), lambda a, b: a.clone().add_(b, alpha=2), (leaf(3, 5), leaf(5))),
-    Case("sub", ("sub.Tensor",), lambda a, b: torch.sub(a, b, alpha=-0.3), (leaf(3, 5), leaf(5))),
-    Case("mul", ("mul.Tensor", "mul_.Tensor"), lambda a, b: (a * b).mul_(b), (leaf(3, 5), leaf(3, 5))),
-    Case("div", ("div.Tensor", "div_.Tensor"), lambda a, b: (a / b).div_(b), (leaf(3, 5), DIVISOR)),
-    Case("fill_", ("fill_.Tensor",), lambda a, b: a.clone()[1, 2].fill_(b), (leaf(3, 5), leaf())),
-    Case("copy_", ("copy_",), lambda a, b: a.t().contiguous()[1:].copy_(b), (leaf(3, 5), leaf(3))),
-    Case("cat", ("cat",), lambda a, b: torch.cat([a, b, a], 1), (leaf(3, 5), leaf(3, 2))),
-    Case("roll", ("roll",), lambda x: x.roll(2, 1), (leaf(3, 5),)),
-    *(Case(name, hits, call, (leaf(15),)) for name, (hits, call) in activations.ACTIVATIONS.items()),
-    Case("silu_", ("silu_", "silu_backward"), lambda x: F.silu(x.clone(), inplace=True), (leaf(15),)),
-    Case("powers", ("pow.Tensor_Scalar", "rsqrt", "neg"), lambda x: -(x**1.7).rsqrt(), (DIVISOR,)),
-    Case("where", ("where.self",), lambda a, b: torch.where(a > b, a, b), (leaf(15), leaf(15))),
-    *(Case(name, softmax.HITS[name], getattr(torch, name), (leaf(3, 5), 1)) for name in softmax.BOTH),
-    Case("sum", ("sum.dim_IntList",), lambda x: x.sum(0), (leaf(3, 5, order=TRANSPOSED),)),
-    Case("mean", ("mean.dim",), lambda x: x.mean(0), (leaf(3, 5, order=TRANSPOSED),)),
-    Case("layer_norm", (FORWARD, BACKWARD), layer_norm, (leaf(3, 5), leaf(5), leaf(5))),
-    Case("rms_norm", rms_norm.HITS, rms, (leaf(3, 5), leaf(5))),
-    Case("group_norm", group_norm.HITS, group, (leaf(2, 6, 5), leaf(6), leaf(6))),
-    Case("instance_norm", instance_norm.HITS, instance, (leaf(2, 3, 5), leaf(3))),
-    Case("affine instance_norm", instance_norm.AFFINE_HITS, instance, (leaf(2, 3, 5), leaf(3), leaf(3))),
-    Case("cuDNN instance_norm", instance_norm.CUDNN_HITS, cudnn_instance, (leaf(2, 3, 5), leaf(3), leaf(3)), gpu=True),
-]
-
-
-@each(DIFFERENTIABLE)
+@each(rows("GRADIENTS"))
 def test_first_and_second_derivatives(case, device):
     args = case.build(device)
     with use_open_triton(include=case.hits, device=device.type, strict=True) as report:
@@ -81,25 +26,11 @@ def test_first_and_second_derivatives(case, device):
     assert set(case.hits) <= set(report.hits)
 
 
-PLANES = (3, 6, 7, 9)
-SAVING = [
-    Case(f"{name} {short_name(dtype)}", hits, call, norm_args(dtype, shape, parameters))
-    for name, hits, call, shape, parameters in [
-        ("layer_norm", (FORWARD, BACKWARD), layer_norm, (67, 100), 2),
-        ("rms_norm", rms_norm.HITS, rms, (67, 100), 1),
-        ("softmax", softmax.HITS["softmax"], lambda x: x.softmax(1), (19, 100), 0),
-        ("group_norm", group_norm.HITS, group, PLANES, 2),
-        ("instance_norm", instance_norm.HITS, instance, PLANES, 1),
-    ]
-    for dtype in (torch.float32, torch.bfloat16)
-] + [Case("cuDNN instance_norm", instance_norm.CUDNN_HITS, cudnn_instance, norm_args(shape=PLANES), gpu=True)]
-
-
 @each(SAVING)
 @pytest.mark.parametrize("inside", ["forward", "backward"])
 def test_one_pass_inside_a_block_and_the_other_outside(inside, case, device):
     overload = case.hits[inside == "backward"]
-    if overload == rms_norm.BACKWARD and device.type == "cpu":
+    if overload == "_fused_rms_norm_backward" and device.type == "cpu":
         overload = "sum.dim_IntList"  # PyTorch's CPU forward is composed of other ops, and so is its backward
 
     def run(args, served=None):
@@ -138,7 +69,7 @@ def test_checkpointing_recomputes_inside_the_block(reentrant, device):
         checkpoint(layer_norm, x, weight, bias, use_reentrant=reentrant).backward(upstream)
         return x.grad, weight.grad, bias.grad
 
-    case = Case("checkpoint", (FORWARD, BACKWARD), step, norm_args())
+    case = Case("checkpoint", (FORWARD, BACKWARD), step, leaves_and_upstream((67, 100), parameters=2))
     check(case, device)
     args = case.build(device)
     with use_open_triton(device=device.type) as report:

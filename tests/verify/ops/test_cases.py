@@ -1,13 +1,14 @@
-"""Runs the case table."""
+"""Runs each op's `CASES`."""
 
 import torch
 
-from tests.verify.cases import CASES
 from tests.verify.compare import assert_identical, check, each
 from tests.verify.inputs import replicate
+from tests.verify.op_rows import rows
 from xpu_extension import registered_ops, use_open_triton
 from xpu_extension.ops import OPS
 
+CASES = rows("CASES")
 LARGE = [case for case in CASES if case.gpu]
 
 

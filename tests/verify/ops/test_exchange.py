@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests import launchers
-from tests.verify.cases.cross_entropy import EVERYTHING, entropy
-from tests.verify.cases.group_norm import group
-from tests.verify.cases.layer_norm import norm
-from tests.verify.cases.softmax import LOG, PLAIN, softmax
+from tests.verify.base_op.loss.test_cross_entropy import EVERYTHING, entropy
+from tests.verify.base_op.norm.test_group_norm import group
+from tests.verify.base_op.norm.test_layer_norm import norm
+from tests.verify.base_op.softmax.test_softmax import LOG, PLAIN, softmax
 from tests.verify.compare import assert_identical, check, each
 from xpu_extension.ops.engines import split_rows
 

@@ -11,7 +11,7 @@ import torch
 
 from tests.benchmark.cases import CASES as BENCHMARKS
 from tests.plans import variants_of
-from tests.verify.cases import CASES
+from tests.verify.op_rows import sample
 from tests.verify.ops.test_exchange import WIDE
 from xpu_extension import ops
 from xpu_extension._compat.triton_api import compile_variant
@@ -63,7 +63,7 @@ def test_the_first_launch_loads_whole_vectors(case):
     assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\S* .*0x10", ptx)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.edge][::3], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", sample(3, lambda case: case.edge), ids=lambda case: case.name)
 def test_edge_shapes_compile(case):
     variants = variants_of(case.call, case.build("cpu"))
     assert variants

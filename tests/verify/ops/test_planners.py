@@ -2,55 +2,22 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from tests.benchmark.cases import CASES as BENCHMARKS
 from tests.plans import H100, plans_of, variants_of
-from xpu_extension import norm_multiply_dropout
+from tests.verify.inputs import meta
+from tests.verify.op_rows import rows
 from xpu_extension.ops.core.plan import TYPE_NAMES, Device, Unsupported
 
 SMALL = Device("other", 2, 64, 16384, dtypes=frozenset(TYPE_NAMES) - {torch.float64}, max_threads=256)
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def norm_backward(x, weight):
-    statistics = meta(len(x), 1, dtype=torch.promote_types(x.dtype, torch.float32))
-    return torch.ops.aten.native_layer_norm_backward(
-        x, x, weight.shape, statistics, statistics, weight, weight, [True] * 3
-    )
-
-
-CALLS = {
-    "add": lambda x, weight: x + x,
-    "add of a row": lambda x, weight: x + weight,
-    "add of a scalar": lambda x, weight: x + len(x),
-    "layer norm": lambda x, weight: F.layer_norm(x, weight.shape, weight, weight),
-    "layer norm backward": norm_backward,
-    "rms norm": lambda x, weight: F.rms_norm(x, weight.shape, weight),
-    "group norm": lambda x, weight: F.group_norm(x, 1, weight, weight),
-    "fused gating": lambda x, weight: norm_multiply_dropout(x, x, weight, weight, dropout_ratio=0.1),
-    "softmax": lambda x, weight: x.softmax(1),
-    "softmax backward": lambda x, weight: torch._softmax_backward_data(x, x, 1, x.dtype),
-    "cross entropy": lambda x, weight: F.cross_entropy(x, meta(len(x), dtype=torch.int64)),
-    "transposing copy": lambda x, weight: x.t().clone(memory_format=torch.contiguous_format),
-    "cat of a row": lambda x, weight: torch.cat([x, weight[None]]),
-    "cat of columns": lambda x, weight: torch.cat([x, x], 1),
-    "roll of rows": lambda x, weight: x.roll(3, 0),
-    "mean of rows": lambda x, weight: x.mean(1),
-    "sum of rows": lambda x, weight: x.sum(1),
-    "sum of columns": lambda x, weight: x.sum(0),
-    "sum of all": lambda x, weight: x.sum(),
-}
+CALLS = rows("PLANNER_CALLS")
 
 
 @pytest.mark.parametrize("width", [64, 768, 5001, 16384])
-@pytest.mark.parametrize("name", CALLS)
-def test_the_number_of_rows_causes_few_compilations(name, width):
-    rows = [*range(1, 40), *range(40, 2001, 49), 2000]
-    variants = {variant for count in rows for variant in variants_of(CALLS[name], (meta(count, width), meta(width)))}
+@pytest.mark.parametrize("row", CALLS, ids=lambda row: row.name)
+def test_the_number_of_rows_causes_few_compilations(row, width):
+    counts = [*range(1, 40), *range(40, 2001, 49), 2000]
+    variants = {variant for count in counts for variant in variants_of(row.call, (meta(count, width), meta(width)))}
     assert 1 <= len(variants) <= 6
 
 
@@ -69,12 +36,10 @@ def test_generating_tokens_causes_few_compilations(call, shape):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(8, 2**22), (300, 8191), (2**22, 128), (2**18, 8192), (4096, 1_000_003)])
-@pytest.mark.parametrize(
-    "name", ["layer norm", "layer norm backward", "sum of rows", "sum of columns", "softmax", "cross entropy"]
-)
-def test_scratch_is_small(name, shape, dtype):
+@pytest.mark.parametrize("row", [row for row in CALLS if row.scratch], ids=lambda row: row.name)
+def test_scratch_is_small(row, shape, dtype):
     x = meta(*shape, dtype=dtype)
-    (plan,) = plans_of(CALLS[name], (x, meta(shape[1], dtype=dtype)))
+    (plan,) = plans_of(row.call, (x, meta(shape[1], dtype=dtype)))
     scratch = sum(buffer.numel * buffer.dtype.itemsize for buffer in plan.buffers if buffer not in plan.results)
     assert scratch <= max(0.05 * x.nbytes, 16e6)
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 import triton
 
-from tests.verify.cases import CASES
 from tests.verify.compare import assert_identical, each
 from tests.verify.inputs import replicate
+from tests.verify.op_rows import sample
 from xpu_extension import extend
 
 pytestmark = [pytest.mark.usefixtures("registry"), pytest.mark.filterwarnings("ignore:.*check failed")]
@@ -76,7 +76,7 @@ def test_each_kind_of_mismatch(overload, kernel, call, error, block, device):
     assert error in mismatch.error
 
 
-@each([case for case in CASES if not case.gpu][::7])
+@each(sample(7, lambda case: not case.gpu))
 def test_right_kernels_pass_and_give_what_they_give_unchecked(case, block, device):
     args, results = case.build(device), []
     for check in (False, True):

@@ -1,425 +1,243 @@
-"""Cross entropy runs as one op on ordinary eager calls, and a program can tell it from PyTorch's by speed alone."""
+"""Cross entropy with class indices, and its backward."""
 
-import functools
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import bfloat16, float16, float32, float64, int32, int64, uint8
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
-from torch.utils.checkpoint import checkpoint
+from torch import bfloat16, float16, float32, float64, int64
 
-from tests.plans import plans_of
+from tests.benchmark.case import DTYPES, Benchmark, Operand, bf16, fp32, training
+from tests.benchmark.tuning import shapes
 from tests.verify.accuracy import assert_accurate
-from tests.verify.cases import softmax
-from tests.verify.cases.cross_entropy import (
-    BACKWARD,
-    EVERYTHING,
-    FORWARD,
-    HITS,
-    REDUCTIONS,
-    SMALL,
-    WIDE,
-    entropy,
-    ignoring,
-)
-from tests.verify.compare import Case, assert_identical, check, each, error_of
-from tests.verify.dispatch.test_shortcuts import Watching, on_another_thread
-from tests.verify.fresh_process import run_in_fresh_process
-from tests.verify.inputs import DENSE, Input, replicate
-from tests.verify.reference import moved
+from tests.verify.compare import Case
+from tests.verify.inputs import CHANNELS_LAST, DENSE, FLOATS, INF, NAN, Input, meta, optional_leaf, short_name
+from tests.verify.op_rows import OpInfo, PlannerCall
+from tests.verify.random_inputs import random_classes, random_layout, random_parameter
+from tests.verify.reference import moved, widened
 
-ROWS, CLASSES = SMALL
-X, TARGET = Input(SMALL, grad=True), Input((ROWS,), int64, classes=CLASSES, **ignoring())
-WEIGHT = Input((CLASSES,), mean=2.0, std=0.4)
-ARGS = X, TARGET, WEIGHT
-LOG_SOFTMAX = softmax.HITS["log_softmax"][0]
-
-loss_of = functools.partial(F.cross_entropy, label_smoothing=0.1)
-OPTIONS = 1, -100, 0.1, float32  # the same, as the op takes them
+FORWARD, BACKWARD = HITS = "cross_entropy", "cross_entropy_backward"
+REDUCTIONS = ("mean", "sum", "none")
+# Below 2**16 elements, narrow rows all take one plain kind of tile.
+SMALL, SUBTILED, PEELED, WIDE = (19, 100), (1341, 49), (67, 1001), (3, 16_501)
 
 
-def both_passes(x, target, weight=None, forward=loss_of):
-    loss = forward(x, target, weight)
-    return loss, torch.autograd.grad(loss.sum(), x)
+def entropy(name, shape=SMALL, dtype=float32, *, x=DENSE, target=DENSE, weight=None, upstream=DENSE, **options):
+    """Both passes, unless `x` takes no gradient. The four tensors are given as options for `Input`.
+
+    Other `options` are marks, or go to `F.cross_entropy`.
+    """
+    marks = {mark: options.pop(mark, False) for mark in ("gpu", "edge")}
+    classes, positions = (shape[1], (shape[0], *shape[2:])) if len(shape) > 1 else (shape[0], ())
+
+    def call(x, target, weight, upstream):
+        loss = F.cross_entropy(x, target, weight, **options)
+        # The graph is kept, so that what it saves does not count as scratch memory.
+        return loss, torch.autograd.grad(loss, x, upstream, retain_graph=True) if x.requires_grad else None
+
+    logits = optional_leaf(shape, dtype, {"std": 2.0, **x})
+    args = (
+        logits,
+        Input(**{"shape": positions, "dtype": int64, "classes": classes, **target}),
+        None if weight is None else Input(**{"shape": (classes,), "dtype": dtype, "mean": 2.0, "std": 0.4, **weight}),
+        Input(positions if options.get("reduction") == "none" else (), dtype, **upstream),
+    )
+    return Case(f"cross_entropy {name}", HITS if logits.grad else HITS[:1], call, args, **marks)
 
 
-def through(forward):
-    return functools.partial(both_passes, forward=forward)
+def sized(shape, dtype=float32, **options):
+    return entropy(f"{shape} {short_name(dtype)}", shape, dtype, **options)
 
 
-def overwriting_the_logits(x, target, weight):
-    logits = x.clone()
-    loss = loss_of(logits, target, weight)
-    logits.zero_()
-    return loss
+def ignoring(index=-100, rows=slice(None, None, 3)):
+    """Options for a target that has `index` in `rows`."""
+    return {"put": ((rows, index),)}
 
 
-def scaling_the_loss_in_place(x, target, weight):
-    return F.cross_entropy(x, target, weight, reduction="none").mul_(0.5).sum().div_(4)
+def logits_with(*put):
+    """Options under which the last row is ignored, and the target of every other is class 5."""
+    return {"x": {"put": put}, "target": {"put": ((..., 5), (-1, -100))}}
 
 
-def checkpointed(*args):
-    return checkpoint(loss_of, *args, use_reentrant=False)
+EVERYTHING = {"weight": DENSE, "label_smoothing": 0.1, "target": ignoring()}
+NO_GRAD = {"grad": False}
 
+WIDTHS = [
+    *(sized((19, 1000), dtype) for dtype in (bfloat16, float16, float64)),
+    *(sized(shape, edge=True) for shape in [(5, 1), (3, 8201), WIDE]),
+    sized((33_001, 2)),
+    sized(SUBTILED, **EVERYTHING),
+    sized((1, 100)),
+    sized((11, 5001), bfloat16, edge=True, **EVERYTHING),
+    sized((2, 50_257), bfloat16, reduction="none"),
+    sized((1, 2**18), bfloat16),
+    entropy("first and last classes of odd rows", PEELED, target={"put": ((slice(4), 0), (slice(4, 8), 1000))}),
+    entropy("first and last classes of wide rows", WIDE, target={"put": ((0, 16_500), (1, 0), (2, 16_500))}),
+]
 
-def checkpointed_reentrantly(x, *rest):
-    checkpoint(loss_of, x, *rest, use_reentrant=True).backward()
-    return x.grad
+RANKS = [
+    *(entropy(f"of one sample, {reduction}", (100,), reduction=reduction) for reduction in REDUCTIONS),
+    entropy("of one sample with every option", (100,), weight=DENSE, label_smoothing=0.1),
+    sized((3, 21, 35), edge=True, reduction="none"),
+    sized((3, 5, 2, 3, 7), **EVERYTHING),
+    sized((2, 5001, 3), reduction="sum"),
+    sized((19, 100, 1, 1), reduction="none"),
+]
 
-
-def saving_copies(*args):
-    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
-        return loss_of(*args)
-
-
-def as_a_module(x, target, weight):
-    return torch.nn.CrossEntropyLoss(weight, reduction="sum")(x, target)
-
-
-def autocast(dtype, **options):
-    def forward(x, target, weight):
-        with torch.autocast(x.device.type, dtype):
-            return F.cross_entropy(x, target, weight, **options)
-
-    return through(forward)
-
-
-def half(dtype):
-    return Input(SMALL, dtype, grad=True)
-
-
-@each(
-    [
-        Case("no_grad", (FORWARD,), torch.no_grad()(loss_of), ARGS),
-        Case("inference_mode", (FORWARD,), torch.inference_mode()(loss_of), ARGS),
-        Case("a module", HITS, through(as_a_module), ARGS),
-        Case("overwritten logits", HITS, through(overwriting_the_logits), ARGS),
-        Case("a loss scaled in place", HITS, through(scaling_the_loss_in_place), ARGS),
-        Case("reentrant checkpoint", HITS, checkpointed_reentrantly, ARGS),
-        Case("autocast of bf16", HITS, autocast(bfloat16), (half(bfloat16), TARGET)),
-        Case("autocast of fp16, unreduced", HITS, autocast(float16, reduction="none"), (half(float16), TARGET)),
-        Case("autocast with fp32 weights", HITS, autocast(bfloat16), (half(bfloat16), TARGET, WEIGHT)),
-        Case("autocast with smoothing", HITS, autocast(bfloat16, label_smoothing=0.1), (half(bfloat16), TARGET)),
-        Case("autocast of fp32", HITS, autocast(bfloat16, label_smoothing=0.1), ARGS),
-    ]
-)
-@pytest.mark.usefixtures("each_launcher")
-def test_taken_under(case, device):
-    check(case, device)
-
-
-@pytest.mark.usefixtures("each_launcher")
-def test_a_cached_plan_takes_each_calls_options(device):
-    for smoothing, ignored in [(0.1, -100), (0.3, 5), (0.0, 5), (0.1, -100)]:
-        check(entropy("", target=ignoring(ignored), label_smoothing=smoothing, ignore_index=ignored), device)
-
-
-@pytest.mark.parametrize("shape", [(4096, 1000), (512, 50_257), (8, 21, 256, 256)], ids=str)
-def test_no_buffer_but_the_log_probabilities_and_the_gradient_is_as_large_as_the_logits(shape):
-    x = torch.empty(shape, device="meta")
-    target = torch.empty(shape[:1] + shape[2:], dtype=int64, device="meta")
-
-    def large_buffers(call):
-        plans = plans_of(call, (x, target))
-        assert plans
-        return sum(buffer.numel >= x.numel() / 2 for plan in plans for buffer in plan.buffers)
-
-    assert large_buffers(loss_of) == 0
-    x.requires_grad_()
-    assert large_buffers(torch.no_grad()(loss_of)) == 0
-    assert large_buffers(both_passes) == 2
-
-
-@pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_backward_twice_gives_the_same_gradient(reduction, block, device):
-    x, target, weight, upstream = entropy("", reduction=reduction, **EVERYTHING).build(device)
-    with block(strict=True) as report:
-        loss = loss_of(x, target, weight, reduction=reduction)
-        first, second = (torch.autograd.grad(loss, x, upstream, retain_graph=True)[0] for _ in range(2))
-    assert report.hits[BACKWARD] == 2
-    assert first.data_ptr() != second.data_ptr()
-    assert_identical(first, second)
-
-
-@pytest.mark.parametrize("reduction", REDUCTIONS)
-@pytest.mark.parametrize(
-    ("shape", "dtype", "options"),
-    [(SMALL, float32, EVERYTHING), ((19, 1000), bfloat16, {}), ((3, 21, 35), float32, {}), ((100,), float32, {})],
-    ids=["every option", "bf16", "images", "one sample"],
-)
-def test_backward_after_the_block(shape, dtype, options, reduction, block, device):
-    def run(args, served=False):
-        x, target, weight, upstream = args
-        with block(served, include=HITS, strict=True) as report:
-            loss = F.cross_entropy(x, target, weight, reduction=reduction, label_smoothing=smoothing)
-        gradient = torch.autograd.grad(loss, x, upstream)
-        assert dict(report.hits) == ({FORWARD: 1} if served else {})
-        return loss, gradient
-
-    def draw():
-        args = entropy("", shape, dtype, reduction=reduction, **options).build(device)
-        return moved((run(args, served=True), run(args), run(replicate(args, widen=True))))
-
-    smoothing = options.get("label_smoothing", 0.0)
-    assert_accurate(*draw(), redraw=draw)
-
-
-def test_a_forward_pass_that_finds_no_kernel(block, device):
-    def draw():
-        args = [arg.build(device) for arg in ARGS]
-        loss = torch.ops.xpu_extension.cross_entropy(*args, *OPTIONS, True)[0]
-        with block(include=HITS, strict=True) as report:
-            gradient = torch.autograd.grad(loss, args[0])
-        assert dict(report.hits) == {BACKWARD: 1}
-        return moved(((loss, gradient), both_passes(*args), both_passes(*replicate(args, widen=True))))
-
-    assert_accurate(*draw(), redraw=draw)
-
-
-def test_the_ops_pass_opcheck(block, device):
-    x, target, weight = (arg.build(device).detach() for arg in ARGS)
-    forward, backward = (getattr(torch.ops.xpu_extension, name).default for name in HITS)
-    loss, log_p, total_weight = forward(x, target, weight, *OPTIONS, True)
-    with block(include=HITS, strict=True) as report:
-        for op, args in (
-            (forward, (x, target, weight, *OPTIONS, True)),
-            (forward, (x, target, weight, *OPTIONS, False)),
-            (backward, (loss, log_p, target, weight, total_weight, *OPTIONS[:3])),
-        ):
-            assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
-    assert set(report.hits) == set(HITS)
-
-
-def test_shifted_labels_may_be_overwritten_before_backward(device):
-    """PyTorch saves a contiguous copy of a strided target of two dimensions."""
-
-    def step(x, labels):
-        labels = labels.clone()
-        loss = F.cross_entropy(x, labels[:, 1:])
-        labels.zero_()
-        return torch.autograd.grad(loss, x)
-
-    check(Case("shifted", HITS, step, (Input((3, 21, 35), grad=True), Input((3, 36), int64, classes=21))), device)
-
-
-@pytest.mark.parametrize("changed", [1, 2], ids=["target", "weight"])
-def test_autograd_notices_a_change_in_place(changed, block, device):
-    def step(*args):
-        loss = F.cross_entropy(*args)
-        args[changed].zero_()
-        loss.backward()
-
-    args = [arg.build(device) for arg in ARGS]
-    with block(strict=True) as report:
-        error = error_of(step, replicate(args))
-    assert report.hits[FORWARD] == 1
-    assert error and error == error_of(step, replicate(args))
-
-
-@pytest.mark.parametrize(
-    ("shape", "reduction", "options"),
-    [
-        ((5, 7), "mean", {"target": ignoring()}),
-        ((5, 7), "mean", EVERYTHING),
-        ((5, 7), "none", EVERYTHING),
-        ((2, 7, 3), "sum", {"weight": DENSE}),
-        ((7,), "mean", {}),
-    ],
-)
-def test_first_and_second_derivatives(shape, reduction, options, block, device):
-    x, target, weight, _ = entropy("", shape, float64, **options).build(device)
-
-    def loss(x):
-        return F.cross_entropy(
-            x, target, weight, reduction=reduction, label_smoothing=options.get("label_smoothing", 0)
+OPTIONS = [
+    *(
+        entropy(
+            f"{reduction}{', weighted' * weighted}, smoothing {smoothing}",
+            target=ignoring(),
+            weight=DENSE if weighted else None,
+            reduction=reduction,
+            label_smoothing=smoothing,
         )
-
-    with block(include=HITS, strict=True) as report:
-        assert gradcheck(loss, x, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
-        assert gradgradcheck(loss, x, fast_mode=True, check_batched_grad=True)
-    assert set(report.hits) == set(HITS)
-
-
-def penalised(forward):
-    """A loss on the gradient, whose backward pass goes through both the first one and the loss."""
-
-    def call(x, target, weight):
-        loss = forward(x, target, weight)
-        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
-        return gradient, torch.autograd.grad(loss + 100 * gradient.square().sum(), x)
-
-    return call
-
-
-@pytest.mark.parametrize("forward", [loss_of, overwriting_the_logits], ids=["plain", "overwritten logits"])
-@pytest.mark.fp64
-def test_a_gradient_penalty(forward, block, device):
-    args = replicate([arg.build(device) for arg in ARGS], widen=True)
-    with block(include=HITS, strict=True) as report:
-        ours = penalised(forward)(*args)
-    assert report.hits[FORWARD]
-    native = penalised(forward)(*args)
-    assert_accurate(ours, native, native)
-
-
-def under_a_mode(*args):
-    with Watching():
-        return both_passes(*args)
-
-
-def compiled(*args):
-    torch.compiler.reset()
-    return both_passes(*args, torch.compile(lambda *args: loss_of(*args), backend="aot_eager", fullgraph=True))
-
-
-def with_a_tangent(x, target, weight):
-    with forward_ad.dual_level():
-        return tuple(forward_ad.unpack_dual(loss_of(forward_ad.make_dual(x, x.detach().cos()), target, weight)))
-
-
-STEPPING_ASIDE = {
-    "mode": under_a_mode,
-    "thread": functools.partial(on_another_thread, call=both_passes),
-    "compile": compiled,
-    "checkpoint": through(checkpointed),
-    "hooks on saved tensors": through(saving_copies),
-    "forward AD": with_a_tangent,
-    "vmap": torch.vmap(F.cross_entropy, (0, 0, None)),
-    "grad": torch.func.grad(loss_of),
-    "gradients by sample": torch.vmap(
-        torch.func.grad(functools.partial(F.cross_entropy, reduction="sum")), (0, 0, None)
+        for reduction, weighted, smoothing in itertools.product(REDUCTIONS, (False, True), (0.0, 0.1))
     ),
-    "jvp": lambda x, *rest: torch.func.jvp(lambda x: loss_of(x, *rest), (x,), (x.detach().cos(),)),
-}
+    entropy("smoothing 1", label_smoothing=1.0),
+    entropy("ignoring a class", target=ignoring(5), ignore_index=5),
+    entropy("ignoring a class, with every option", **EVERYTHING | {"target": ignoring(0)}, ignore_index=0),
+    entropy("ignoring an index past the classes", **EVERYTHING | {"target": ignoring(255)}, ignore_index=255),
+    *(entropy(f"ignoring {i}", target=ignoring(i), ignore_index=i, edge=True) for i in (2**32 + 5, 5 - 2**32)),
+    *(entropy(f"all ignored, {r}", target=ignoring(rows=...), reduction=r) for r in REDUCTIONS),
+    entropy("all ignored, with every option", **EVERYTHING | {"target": ignoring(rows=...)}),
+    entropy("classes of no weight", weight={"put": ((slice(50), 0.0),)}),
+    entropy("no weight at all", weight={"put": ((..., 0.0),)}),
+    entropy("wide with every option", WIDE, **EVERYTHING),
+    entropy("without a gradient", x=NO_GRAD),
+    entropy("wide without a gradient", WIDE, x=NO_GRAD, **EVERYTHING),
+    entropy("of images without a gradient", (3, 21, 7, 9), x=NO_GRAD, reduction="none"),
+]
+
+LAYOUTS = [
+    entropy("every second column", x={"steps": (1, 2)}, target={"steps": (2,), "offset": 1}, weight={"steps": (3,)}),
+    entropy("expanded", x={"steps": (0, 1)}, target={"steps": (0,)}, upstream={"steps": (0,)}, reduction="none"),
+    entropy("a padded vocabulary", (11, 1001), bfloat16, x={"pad": 23}, upstream={"steps": (2,)}, reduction="none"),
+    entropy("sequences with the classes last", (3, 100, 17), x={"order": (0, 2, 1)}, target={"pad": 1}),
+    entropy("wide sequences with the classes last", (2, 8201, 3), x={"order": (0, 2, 1)}),
+    entropy(
+        "channels_last",
+        (2, 21, 7, 9),
+        x={"order": CHANNELS_LAST},
+        target={"order": (2, 0, 1)},
+        upstream={"order": (1, 2, 0)},
+        reduction="none",
+    ),
+]
+
+# By row: masked after the target, before it, at it and throughout; inf; nan; nan where the row is ignored.
+MASKED = ((0, slice(6, None)), -INF), ((1, slice(5)), -INF), ((2, 5), -INF), (3, -INF)
+SPOILT = ((4, 50), INF), ((5, -1), NAN), ((-1, 7), NAN)
+
+VALUES = [
+    *(
+        entropy(f"{shape} with {name}", shape, reduction="none", **options)
+        for shapes, name, options in [
+            ((SMALL, WIDE), "mean 10,000", {"x": {"mean": 1e4}}),
+            ((SMALL, WIDE), "the lowest value", logits_with(((0, slice(6, None)), torch.finfo(float32).min))),
+            ((SMALL, (8, WIDE[1])), "inf and nan", logits_with(*MASKED, *SPOILT)),
+        ]
+        for shape in shapes
+    ),
+    entropy("confident and right", reduction="none", **logits_with(((..., 5), 14.0))),
+    entropy("the mean past an ignored row of nan", x={"put": ((0, NAN),)}, **EVERYTHING),
+    entropy("smoothing with mean 10,000", x={"mean": 1e4}, label_smoothing=0.1, reduction="none"),
+    entropy("smoothing over -inf", label_smoothing=0.1, reduction="none", **logits_with(((1, 9), -INF))),
+    entropy("fp16 with a scaled loss", (19, 1000), float16, upstream={"mean": 1024.0}),
+]
+
+LARGE = [
+    sized((512, 50_257), gpu=True, target=ignoring()),
+    sized((256, 128_256), bfloat16, gpu=True),
+    sized((4, 21, 256, 256), gpu=True, target=ignoring(255), ignore_index=255),
+    entropy("large without a gradient", (512, 50_257), x=NO_GRAD, gpu=True),
+]
+
+CASES = WIDTHS + RANKS + OPTIONS + LAYOUTS + VALUES + LARGE
 
 
-@pytest.mark.parametrize("name", STEPPING_ASIDE)
-def test_not_taken_under(name, block, device):
-    args = [arg.build(device) for arg in ARGS]
-    with block(include=HITS, strict=True) as report:
-        ours = STEPPING_ASIDE[name](*args)
-    assert not report.hits
-    torch.testing.assert_close(ours, STEPPING_ASIDE[name](*args), equal_nan=True)
+def overload_for(sample):
+    """Probabilities for a target are left to the ops that PyTorch composes."""
+    return "_log_softmax" if sample.args[0].is_floating_point() else FORWARD
 
 
-@pytest.mark.parametrize("inside", ["forward", "backward"])
-def test_a_checkpoint_across_the_edge_of_a_block(inside, block, device):
-    args = [arg.build(device) for arg in ARGS]
-    with block(inside == "forward", strict=True) as forward_report:
-        loss = checkpointed(*args)
-    with block(inside == "backward", strict=True) as backward_report:
-        gradient = torch.autograd.grad(loss, args[0])
-    assert (forward_report.hits + backward_report.hits)[LOG_SOFTMAX] == 1
-    torch.testing.assert_close((loss, gradient), both_passes(*args))
+OPINFO = [OpInfo("nn.functional.cross_entropy", overload_for, (float32,), thinned=True)]
+
+OFFSETS = {"cross_entropy": lambda offset: entropy("", (3, 5001), bfloat16, x={"offset": offset})}
+
+PLANNER_CALLS = [
+    PlannerCall("cross entropy", lambda x, row: F.cross_entropy(x, meta(len(x), dtype=int64)), scratch=True)
+]
 
 
-@pytest.mark.parametrize("options", [{"include": "add"}, {"exclude": "cross_entropy"}], ids=str)
-def test_not_taken_unless_selected(options, block, device):
-    x, target, _ = (arg.build(device) for arg in ARGS)
-    with block(**options) as report:
-        loss, _ = both_passes(x, target, forward=F.cross_entropy)
-    assert not set(HITS) & set(report.hits)
-    assert loss.grad_fn.name().startswith("NllLoss")
+def random_cross_entropy(rng):
+    shape, reduction = random_classes(rng, 1), rng.choice(REDUCTIONS)
+    options = {"reduction": reduction, "label_smoothing": rng.choice((0.0, 0.2)), "ignore_index": rng.choice((-100, 1))}
+    layouts = {"x": random_layout(rng, len(shape)), "target": random_layout(rng, len(shape) - 1)}
+    if reduction == "none":
+        layouts["upstream"] = random_layout(rng, len(shape) - 1)
+    # PyTorch's smoothed total overflows fp16.
+    dtype = rng.choice([dtype for dtype in FLOATS if dtype != torch.float16])
+    return entropy(str(options), shape, dtype, weight=random_parameter(rng), **layouts, **options)
 
 
-def call(name, x, target, weight=None, gpu=False, **options):
-    return Case(name, (), functools.partial(F.cross_entropy, **options), (x, target, weight), gpu=gpu)
+RANDOM = {random_cross_entropy: 2}
 
 
-@each(
-    [
-        call("probabilities", X, Input(SMALL, mean=0.01, std=0.002)),
-        call("smoothed probabilities", X, Input(SMALL, mean=0.01, std=0.002), WEIGHT, label_smoothing=0.1),
-        call("uint8 targets", X, Input((ROWS,), uint8, classes=CLASSES)),
-        call("one sample with a vector target", Input((CLASSES,)), Input((1,), int64, classes=CLASSES)),
-        call("no rows", Input((0, CLASSES)), Input((0,), int64)),
-        call("no pixels", Input((2, CLASSES, 0)), Input((2, 0), int64), reduction="none"),
-        call("negative smoothing", X, TARGET, label_smoothing=-0.1),
-    ]
-)
-def test_other_valid_calls_get_natives_result(case, block, device):
-    args = case.build(device)
-    with block(strict=True) as report:
-        ours = case.call(*args)
-    assert report.hits[LOG_SOFTMAX] or report.hits[FORWARD] or (LOG_SOFTMAX, "empty tensor") in report.fallbacks
-    torch.testing.assert_close(ours, case.call(*args), equal_nan=True)
+def cross_entropy(x, target):
+    return F.cross_entropy(x, target)
 
 
-@each(
-    [
-        call("too few targets", X, Input((5,), int64, classes=CLASSES)),
-        call("a matrix of targets", X, Input((ROWS, 1), int64, classes=CLASSES)),
-        call("a 0-d target for a batch", X, Input((), int64, classes=CLASSES)),
-        call("too few pixels", Input((3, 21, 35)), Input((3, 34), int64, classes=21)),
-        call("int32 targets", X, Input((ROWS,), int32, classes=CLASSES)),
-        call("float indices", X, Input((ROWS,), classes=CLASSES)),
-        call("indices of the logits' shape", X, Input(SMALL, int64, classes=CLASSES)),
-        call("integer logits", Input(SMALL, int64), TARGET),
-        call("0-d logits", Input(()), Input((), int64, classes=1)),
-        call("too few weights", X, TARGET, Input((5,))),
-        call("a matrix of weights", X, TARGET, Input((1, CLASSES))),
-        call("fp64 weights", X, TARGET, Input((CLASSES,), float64)),
-        call("fp32 weights for bf16", half(bfloat16), TARGET, WEIGHT),
-        call("weights that need a gradient", X, TARGET, Input((CLASSES,), grad=True)),
-        call("smoothing past 1", X, TARGET, label_smoothing=1.5),
-        call("targets on the CPU", X, Input((ROWS,), int64, classes=CLASSES, on_cpu=True), gpu=True),
-        call("weights on the CPU", X, TARGET, Input((CLASSES,), on_cpu=True), gpu=True),
-    ]
-)
-def test_invalid_calls_raise_pytorchs_error(case, block, device):
-    args = case.build(device)
-    with block(strict=True) as report:
-        error = error_of(case.call, args)
-    assert error and error == error_of(case.call, args)
-    assert not report.hits[FORWARD]
+def cross_entropy_benchmarks(group: str, x: Operand) -> list[Benchmark]:
+    def make(device, small=False):
+        logits = x.make(device, small)
+        return logits, torch.randint(logits.shape[1], logits[:, 0].shape, device=device)
+
+    forward = Benchmark(f"cross_entropy {x}", group, make, cross_entropy, ("cross_entropy",), x.nbytes)
+    return [forward, training(forward, "cross_entropy_backward", 3 * x.nbytes, scalar=True)]
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("shape", [SMALL, (3, 21, 35), WIDE], ids=str)
-@pytest.mark.parametrize("excess", [0, 2**32, None], ids=["the class count", "past 32 bits", "negative"])
-def test_a_target_out_of_range_raises_on_the_cpu(excess, shape, reduction, block):
-    index = -1 if excess is None else (excess or shape[1])
-    case = entropy("", shape, target={"put": ((1, index),)}, reduction=reduction)
-    args = case.build("cpu")
-    with block(device="cpu", strict=True):
-        error = error_of(case.call, args)
-    assert error == error_of(case.call, args)
-    assert error[0] is IndexError
+BENCHMARKS = [
+    *cross_entropy_benchmarks("model_ops", fp32(4096, 50257)),
+    *cross_entropy_benchmarks("model_ops", bf16(4096, 128256)),
+    cross_entropy_benchmarks("other", bf16(8192, 30522))[1],
+    cross_entropy_benchmarks("other", fp32(32768, 1000))[1],
+]
+
+
+def survey(rng):
+    return [rng.choice(cross_entropy_benchmarks("", rng.choice([shapes.matrix(rng, 2**18), shapes.block(rng)])))]
+
+
+def sweeps():
+    from tests.benchmark.tuning import candidates
+    from xpu_extension.ops.engines.pointwise import Tile
+    from xpu_extension.ops.loss import cross_entropy_backward
+
+    for x in fp32(4096, 50257), bf16(4096, 128256), bf16(8192, 30522):
+        forward, both = cross_entropy_benchmarks("", x)
+        vector = 16 // DTYPES[x.dtype].itemsize
+        tiles = [Tile(1, threads * vectors * vector, threads) for threads in (128, 256) for vectors in (1, 2, 4)]
+        yield candidates.stream_sweep(forward, whole=True)
+        yield candidates.stream_sweep(both)
+        yield candidates.Sweep(both, [(cross_entropy_backward, "gradient_tile")], tiles)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("index", "classes"), [(100, 100), (-1, 33_001)])
-def test_a_target_out_of_range_trips_an_assert_on_the_gpu(index, classes):
-    def script(index, classes):
-        import os
+@pytest.mark.usefixtures("one_huge_test_at_a_time")
+def test_cross_entropy_is_right_in_the_first_and_last_rows(block, device):
+    def both_passes(x, target, upstream):
+        losses = F.cross_entropy(x.requires_grad_(), target, reduction="none")
+        return losses, *torch.autograd.grad(losses, x, upstream)
 
-        import pytest
-        import torch
-        import torch.nn.functional as F
-
-        from xpu_extension import use_open_triton
-
-        x, target = torch.randn(3, classes, device="cuda"), torch.tensor([0, -100, classes - 1], device="cuda")
-        with use_open_triton(strict=True) as report:
-            assert F.cross_entropy(x, target).isfinite()
-            assert report.hits["cross_entropy"] == 1
-            target[1] = index
-            with pytest.raises(RuntimeError, match="device-side assert"):
-                F.cross_entropy(x, target)
-                torch.cuda.synchronize()
-        os._exit(0)  # the assert has left nothing that could be shut down in order
-
-    run_in_fresh_process(script, index, classes)
-
-
-@pytest.mark.gpu
-def test_each_pass_is_one_op_and_neither_pass_waits_for_the_gpu(block, device):
-    x, target, weight, upstream = entropy("", **EVERYTHING).build(device)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with block(strict=True) as report:
-            torch.autograd.grad(loss_of(x, target, weight), x, upstream)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert dict(report.hits) == dict.fromkeys(HITS, 1)
+    rows, classes = 18_423, 131_072
+    x = torch.randn(rows, classes, dtype=torch.bfloat16, device=device)
+    target, upstream = torch.randint(classes, (rows,), device=device), torch.randn_like(x[:, 0])
+    ends = torch.arange(-128, 128, device=device) % rows
+    with block(include="cross_entropy", strict=True) as report:
+        ours = [result[ends] for result in both_passes(x, target, upstream)]
+    assert report.hits == {"cross_entropy": 1, "cross_entropy_backward": 1}
+    x, target, upstream = x.detach()[ends], target[ends], upstream[ends]
+    reference = both_passes(widened(x.detach()), moved(target), widened(upstream))
+    assert_accurate(moved(ours), moved(both_passes(x, target, upstream)), reference)

@@ -1,14 +1,32 @@
-"""Cases for gelu, silu and relu's backward. Those of add cover the layouts of the engine that they share."""
+"""gelu, silu and relu's backward. Add's cases cover the layouts of the engine that they share."""
 
 import functools
 
+import pytest
 import torch
 import torch.nn.functional as F
-from torch import bfloat16, float16, float32, float64, int32
+from torch import bfloat16, complex64, float16, float32, float64, int8, int32
 
-from tests.verify.cases.add import INF, NAN, vector
-from tests.verify.compare import Case, gradients
-from tests.verify.inputs import CHANNELS_LAST, DENSE, FLOATS, TRANSPOSED, Input, listed, optional_leaf, short_name
+from tests.benchmark.case import FEATURE_MAPS, HIDDEN, bf16, pointwise_benchmark
+from tests.verify.compare import Case, check, check_declined, check_rejected, each, gradients
+from tests.verify.inputs import (
+    CHANNELS_LAST,
+    DENSE,
+    FLOATS,
+    INF,
+    NAN,
+    TRANSPOSED,
+    Input,
+    leaf,
+    listed,
+    optional_leaf,
+    short_name,
+    vector,
+)
+from tests.verify.op_rows import OpInfo
+from tests.verify.random_inputs import random_layout, random_shape
+
+pytestmark = pytest.mark.usefixtures("each_launcher")
 
 GELU, SILU, THRESHOLD = ("gelu", "gelu_backward"), ("silu", "silu_backward"), ("threshold_backward",)
 ACTIVATIONS = {
@@ -88,3 +106,82 @@ LARGE = [
 ]
 
 CASES = VALUES + LAYOUTS + LARGE
+
+OPINFO = [
+    OpInfo("nn.functional.gelu", "gelu", (float32,)),
+    OpInfo("nn.functional.silu", "silu", (float32,), values_only=True),
+]
+
+GRADIENTS = [
+    *(Case(name, hits, call, (leaf(15),)) for name, (hits, call) in ACTIVATIONS.items()),
+    Case("silu_", ("silu_", "silu_backward"), lambda x: F.silu(x.clone(), inplace=True), (leaf(15),)),
+]
+
+
+def random_activation(rng):
+    shape = random_shape(rng)
+    layouts = {name: random_layout(rng, len(shape)) for name in ("x", "upstream")}
+    return activation(rng.choice(list(ACTIVATIONS)), "", shape, rng.choice(FLOATS), **layouts)
+
+
+RANDOM = {random_activation: 2}
+
+BENCHMARKS = [
+    pointwise_benchmark("other", "gelu", HIDDEN),
+    pointwise_benchmark("other", "gelu_backward", HIDDEN, HIDDEN),
+    pointwise_benchmark("other", "silu", HIDDEN),
+    pointwise_benchmark("other", "silu_backward", HIDDEN, HIDDEN),
+    pointwise_benchmark(
+        "other", "threshold_backward", FEATURE_MAPS, bf16(*FEATURE_MAPS.shape, layout="channels_last"), constants=(0,)
+    ),
+]
+
+
+def sweeps():
+    from tests.benchmark.tuning import candidates
+
+    return [candidates.linear_sweep(case) for case in BENCHMARKS if case.name.startswith(("gelu", "silu"))]
+
+
+aten = torch.ops.aten
+EMPTY = Input((3, 0))
+
+
+def direct(overload, name, *args, **kwargs):
+    return Case(f"{overload} {name}", (overload,), lambda *args: getattr(aten, overload)(*args, **kwargs), args)
+
+
+@each(
+    [
+        direct("gelu", "of integers", vector(int32)),
+        direct("gelu", "of complex numbers", vector(complex64)),
+        direct("gelu", "with an unknown approximation", vector(), approximate="sigmoid"),
+        direct("gelu_backward", "with an unknown approximation", vector(), vector(), approximate="sigmoid"),
+        direct("gelu_backward", "of shapes that do not broadcast", Input((3, 4)), Input((5,))),
+        direct("silu", "of integers", vector(int32)),
+        direct("silu_backward", "of integers", vector(int32), vector(int32)),
+        silu_("of an expanded tensor", Input((3, 4), steps=(0, 1))),
+        threshold_backward("of bool", vector(torch.bool), vector(torch.bool), 0),
+        threshold_backward("past int8", vector(int8), vector(int8), 300),
+    ]
+)
+def test_invalid_calls_raise_pytorchs_error(case, device):
+    check_rejected(case, device)
+
+
+@each(
+    [
+        *(direct(overload, "empty", EMPTY) for overload in ("gelu", "silu", "silu_")),
+        *(direct(overload, "empty", EMPTY, EMPTY) for overload in ("gelu_backward", "silu_backward")),
+        threshold_backward("empty", EMPTY, EMPTY, 0),
+    ]
+)
+def test_empty_tensors_fall_back_even_when_strict(case, device):
+    check_declined(case, device, "empty tensor", strict=True)
+
+
+def test_calls_that_differ_in_an_option_do_not_share_a_plan(device):
+    for approximate in ("none", "tanh", "none"):
+        check(Case("gelu", ("gelu",), lambda x, form: F.gelu(x, approximate=form), (vector(), approximate)), device)
+    for threshold in (0, 1, 0.5, -0.5):
+        check(threshold_backward("", vector(), vector(), threshold), device)
