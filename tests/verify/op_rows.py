@@ -37,6 +37,7 @@ class OpInfo(NamedTuple):
     empty_if: Callable = any  # `any` or `all` of the tensors being empty leaves the call to PyTorch
     invalid: Callable = lambda sample: False  # a reference input that PyTorch itself refuses
     skip_error: Callable = lambda sample: False  # an error input that is no error on a copy of its arguments
+    errors_reach: bool = True  # False if PyTorch's wrapper refuses every error input before it calls the overload
 
     def overload_for(self, sample):
         return self.overload(sample) if callable(self.overload) else self.overload

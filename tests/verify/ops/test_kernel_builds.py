@@ -78,7 +78,7 @@ def test_each_thread_reads_its_own_words_of_the_workspace(case):
     assert {tuple(found) for found in readings if found} == {("ld.volatile.global.b32",) * 2}
 
 
-@pytest.mark.parametrize("case", WIDE[:5], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in WIDE if not case.gpu], ids=lambda case: case.name)
 def test_the_workspace_bypasses_the_caches_on_amd(case):
     """Its back end drops `volatile`. A load without `sc1` may be served for ever by a cache that no write reaches."""
     target = TARGETS["gfx942"]
@@ -91,10 +91,14 @@ def test_the_workspace_bypasses_the_caches_on_amd(case):
         assert re.findall(r'cmpxchg .* syncscope\("([\w-]+)"\)', stages["llir"]) == ["agent"] * 2
 
 
+def index_type(variant):
+    return dict(zip(variant.kernel.arg_names, variant.parameters, strict=False)).get("INDEX")
+
+
 def test_offsets_past_32_bits_compile():
     x = torch.empty(2**20, 4096, dtype=torch.bfloat16, device="meta", requires_grad=True)
     weight = torch.empty(4096, dtype=torch.bfloat16, device="meta", requires_grad=True)
     variants = variants_of(lambda x, w: torch.layer_norm(x + w, (4096,), w).sum(0).backward(w), (x, weight))
-    wide = [variant for variant in variants if variant.parameters[-1] == torch.int64]
+    wide = [variant for variant in variants if index_type(variant) == torch.int64]
     assert len({variant.kernel for variant in wide}) >= 4
     assert all(compile_variant(variant, SM_90).kernel for variant in wide)

@@ -5,10 +5,13 @@ import itertools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.verify.compare import Case, check, check_declined, check_rejected
+from tests.verify.compare import Case, check, check_declined, check_rejected, error_of
+from tests.verify.inputs import replicate
 from tests.verify.op_rows import rows
+from xpu_extension.ops import OPS
 
 ROWS = rows("OPINFO")
 # The few larger samples take the interpreter seconds each, so they run on a GPU only.
@@ -73,15 +76,38 @@ def test_reference_inputs(row, dtype, device):
     assert served
 
 
+class Refusals(TorchDispatchMode):
+    """Notes each overload of ours that raises in PyTorch's own kernel for the device, which is where we override it."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.overloads = device, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        try:
+            return func(*args, **kwargs or {})
+        except Exception:
+            overload = func.name().partition("::")[2]
+            places = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+            if overload in OPS and self.device.type in places:
+                self.overloads.append(overload)
+            raise
+
+
 def test_error_inputs(device):
-    ops = [(row, op) for row in ROWS if (op := opinfo(row.name)).error_inputs_func]
-    errors = [
-        (op, error.sample_input)
-        for row, op in ops
-        for error in op.error_inputs(str(device))
-        if not row.skip_error(error.sample_input)
-    ]
-    assert errors
-    for op, sample in errors:
-        print(op.name, sample.summary())
-        check_rejected(as_case(op, (), iter([sample])), device)
+    """No kernel runs, PyTorch's error comes out, and a call that gets as far as an override is counted there."""
+    reached = {}
+    for row in ROWS:
+        op = opinfo(row.name)
+        errors = op.error_inputs(str(device)) if op.error_inputs_func else ()
+        for sample in itertools.filterfalse(row.skip_error, (error.sample_input for error in errors)):
+            print(row.name, sample.summary())
+            case = as_case(op, (), itertools.repeat(sample))
+            args = replicate(case.build(device))
+            with Refusals(device) as refusals:
+                error_of(case.call, args)
+            check_rejected(dataclasses.replace(case, hits=tuple(refusals.overloads)), device)
+            if row.errors_reach:
+                reached[row.name] = reached.get(row.name) or row.overload_for(sample) in refusals.overloads
+    assert reached
+    assert [name for name in reached if not reached[name]] == [], "no error input of these reaches their overload"

@@ -98,7 +98,7 @@ CASES = [
     sized((4, 40_000), 2, gpu=True),
 ]
 
-OPINFO = [OpInfo("nn.functional.group_norm", FORWARD, (bfloat16,), thinned=True)]
+OPINFO = [OpInfo("nn.functional.group_norm", FORWARD, (bfloat16,), thinned=True, errors_reach=False)]
 
 
 def in_two_groups(x, weight, bias):

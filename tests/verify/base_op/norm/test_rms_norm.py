@@ -72,7 +72,7 @@ CASES = [
     *(per_head((4, 2048, 16, 128), order, gpu=True) for order in HEAD_ORDERS),
 ]
 
-OPINFO = [OpInfo("nn.functional.rms_norm", FORWARD, (float32,))]
+OPINFO = [OpInfo("nn.functional.rms_norm", FORWARD, (float32,), errors_reach=False)]
 
 
 def rms_norm(x, weight):
