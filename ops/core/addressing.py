@@ -69,13 +69,15 @@ def power_of_two(n: int) -> int:
 def merge(dims: Iterable[tuple[int, int]]) -> Dims:
     """Drop dimensions of size 1, and join neighbours that continue each other in memory."""
     merged: list[tuple[int, int]] = []
+    continuing = None
     for size, stride in dims:
         if size == 1:
             continue
-        if merged and merged[-1][0] * merged[-1][1] == stride:
-            merged[-1] = (merged[-1][0] * size, merged[-1][1])
-        else:
-            merged.append((size, stride))
+        if stride == continuing:
+            inner_size, stride = merged.pop()
+            size *= inner_size
+        merged.append((size, stride))
+        continuing = size * stride
     return tuple(merged)
 
 

@@ -29,8 +29,9 @@ def _activation(plan: Plan, form: tuple[str, float, float] | None, *operands: Te
     require(form is not None and common.is_floating_point and all([isinstance(one, Tensor) for one in operands]))
     assert form
     function = activate if len(operands) == 1 else activate_backward
-    constants = [real(constant, compute_type(common)) for constant in form[1:]]
-    return elementwise(plan, function, operands, common, constants, in_place, inner=form_for(form[0], common))
+    name, a, b = form
+    constants = real(a, compute_type(common)), real(b, compute_type(common))
+    return elementwise(plan, function, operands, common, constants, in_place, inner=form_for(name, common))
 
 
 @register("gelu", "gelu", covers="Both forms")

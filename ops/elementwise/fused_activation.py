@@ -19,7 +19,7 @@ from ..scalar.activations import FORMS, activate, activate_backward, form_for
 
 @jit
 def _gate(FORM: tl.constexpr, x: tl.tensor, up: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return FORM(x, a, b)[0] * up
+    return activate(FORM, x, a, b) * up
 
 
 @jit

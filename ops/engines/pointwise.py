@@ -16,7 +16,7 @@ from ..core.addressing import cdiv, index_type, merge, offsets, operand, power_o
 from ..core.dtypes import can_cast, compute_type, convert, guard_fits
 from ..core.language import compiled_with, jit, tl
 from ..core.overlap import write_in_place
-from ..core.plan import VECTOR_BYTES, Number, Operand, Plan, Scalar, Tensor, integer, require
+from ..core.plan import VECTOR_BYTES, Number, Operand, Plan, Scalar, Tensor, cached, integer, require
 from ..core.strides import broadcast_shape, broadcast_strides, copy_strides, result_strides
 
 _keeping_denormals = compiled_with(enable_reflect_ftz=False)
@@ -87,8 +87,7 @@ def pointwise_tiled(
     sources: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE: tl.tuple,
     FUNCTION: tl.constexpr,
     INNER: tl.constexpr,
     COMMON: tl.constexpr,
@@ -96,9 +95,9 @@ def pointwise_tiled(
     INDEX: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(INDEX)
-    across, down = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
-    column = program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    row = program // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    across, down = tl.cdiv(columns, TILE.columns), tl.cdiv(rows, TILE.rows)
+    column = program % across * TILE.columns + tl.arange(0, TILE.columns)[None, :]
+    row = program // across % down * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     batch = program // across // down
     _apply(outs, sources, (batch, row, column), (row < rows) & (column < columns), FUNCTION, INNER, COMMON, COMPUTE)
 
@@ -114,11 +113,13 @@ class Tile(NamedTuple):
     threads: int
 
 
+@cached
 def linear_tile(itemsize: int) -> Tile:
     """`itemsize` is that of the narrowest tensor, which should get a whole vector in each thread."""
     return Tile(1, 128 * max(8, VECTOR_BYTES // itemsize), 128)
 
 
+@cached
 def square_tile(rows: int, columns: int) -> Tile:
     """Square, unless one side is short. Short sides go in steps of 4, to bound the compilations."""
     area, side = 4096, 64
@@ -186,19 +187,43 @@ def map_elements(
             for source in sources
         ]
     )
-    constants = function, inner, common, compute, index_type(*tensors)
+    targets, index = tuple(operands[: len(outs)]), index_type(*tensors)
 
     if len(axes) == 1:
         count, tile = outs[0].numel, linear_tile(itemsize)
         block = plan.device.coarsened(tile.columns, 1, lambda side: cdiv(count, side))
-        kernel, programs = pointwise_linear, cdiv(count, block)
-        extent: tuple[Any, ...] = integer(count), block
+        plan.launch(
+            pointwise_linear,
+            cdiv(count, block),
+            outs=targets,
+            sources=arguments,
+            count=integer(count),
+            BLOCK=block,
+            FUNCTION=function,
+            INNER=inner,
+            COMMON=common,
+            COMPUTE=compute,
+            INDEX=index,
+            threads=tile.threads,
+        )
     else:
-        batch, rows, columns = (math.prod([shape[dim] for dim in axis]) for axis in axes)
+        batch, rows, columns = [math.prod([shape[dim] for dim in axis]) for axis in axes]
         tile, vector = square_tile(rows, columns), VECTOR_BYTES // itemsize
-        kernel, programs = pointwise_tiled, batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
-        extent = integer(rows, vector), integer(columns, _column_vector(shape, axes, vector)), tile.rows, tile.columns
-    plan.launch(kernel, programs, tuple(operands[: len(outs)]), arguments, *extent, *constants, threads=tile.threads)
+        plan.launch(
+            pointwise_tiled,
+            batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns),
+            outs=targets,
+            sources=arguments,
+            rows=integer(rows, vector),
+            columns=integer(columns, _column_vector(shape, axes, vector)),
+            TILE=tile,
+            FUNCTION=function,
+            INNER=inner,
+            COMMON=common,
+            COMPUTE=compute,
+            INDEX=index,
+            threads=tile.threads,
+        )
 
 
 def joint_layout(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Operand]]:
@@ -219,9 +244,12 @@ def joint_layout(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Opera
 
 def _column_vector(shape: Sequence[int], axes: list[list[int]], vector: int) -> int:
     """Storing a batch of images an element at a time is slow enough to repay a kernel for half vectors."""
-    if len(axes) == 1 or not axes[0]:
+    if len(axes) == 1:
         return vector
-    columns = math.prod([shape[dim] for dim in axes[2]])
+    batch_dims, _, column_dims = axes
+    if not batch_dims:
+        return vector
+    columns = math.prod([shape[dim] for dim in column_dims])
     return vector_within(columns, vector) if columns > 64 else vector
 
 
@@ -253,7 +281,7 @@ def _tile_axes(shape: Sequence[int], order: list[int], strides: Sequence[Sequenc
 
 def _wastes_tiles(shape: Sequence[int], *axes: list[int]) -> bool:
     """Many small matrices are better read in the output's order, since the cache then holds each one."""
-    rows, columns = (math.prod([shape[dim] for dim in axis]) for axis in axes)
+    rows, columns = [math.prod([shape[dim] for dim in axis]) for axis in axes]
     tile = square_tile(rows, columns)
     covered = cdiv(rows, tile.rows) * tile.rows * cdiv(columns, tile.columns) * tile.columns
     return covered > 4 * rows * columns and math.prod(shape) >= 2**18

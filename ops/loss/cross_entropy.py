@@ -9,19 +9,19 @@ or zero if t is ignored. The mean divides by the sum of w[t]. The log-probabilit
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from ..core.addressing import as_vector, cdiv, index_type, locate, offsets
+from ..core.addressing import as_matrix, as_vector, cdiv, index_type, offsets
 from ..core.dtypes import compute_type, convert, divide
 from ..core.example import Arguments, Example, MainInput
 from ..core.language import compiled_with, jit, tl
-from ..core.plan import Plan, Scalar, Tensor, integer, require
+from ..core.plan import Number, Operand, Plan, Scalar, ScalarArgument, Tensor, integer, require
 from ..core.registry import register
-from ..engines.row_view import Matrices
 from ..engines.rows import load_vector
 from ..softmax.row_kernel import softmax_rows
+from ..softmax.terms import LossOutputs
 
 NONE, MEAN, SUM = range(3)
 """ATen's numbers for the reductions."""
@@ -29,18 +29,27 @@ NONE, MEAN, SUM = range(3)
 _BLOCK, _MOST_PROGRAMS = 256, 1024
 
 
+class Labels(NamedTuple):
+    """What each row is scored against, in either pass."""
+
+    targets: Operand | None
+    ignored: Number
+    class_weights: Operand | None
+    smoothing: ScalarArgument | None
+
+
 @jit
 def targets_of(labels: tl.tuple, row: tl.tensor, live: tl.tensor, width: tl.tensor, COMPUTE: tl.constexpr) -> tl.tuple:
-    """Each row's class, whether it counts, and its weight. `labels` is (targets, ignored class, weights, smoothing)."""
-    target = tl.load(labels[0][0] + locate(row, labels[0][1]), live, 0)
-    counted, valid = live & (target != labels[1]), (target >= 0) & (target < width)
+    """Each row's class, whether it counts, and its weight."""
+    target = tl.load(labels.targets[0] + offsets(labels.targets, (row,)), live, 0)
+    counted, valid = live & (target != labels.ignored), (target >= 0) & (target < width)
     tl.device_assert(valid, "cross_entropy: a target is out of bounds", mask=counted)
     counted &= valid
     target = target.to(row.dtype)
-    if labels[2] is None:
+    if labels.class_weights is None:
         return target, counted, counted.to(COMPUTE)
     else:
-        return target, counted, load_vector(labels[2], target, counted, COMPUTE)
+        return target, counted, load_vector(labels.class_weights, target, counted, COMPUTE)
 
 
 @compiled_with(debug=True, sanitize_overflow=False)  # for the assertion
@@ -48,9 +57,7 @@ def targets_of(labels: tl.tuple, row: tl.tensor, live: tl.tensor, width: tl.tens
 def row_losses(
     x: tl.tuple,
     labels: tl.tuple,
-    row_maxima: tl.tensor,
-    log_totals: tl.tensor,
-    sums: tl.tensor,
+    softmax: tl.tuple,
     losses: tl.tensor,
     partials: tl.tensor,
     rows: tl.tensor,
@@ -59,20 +66,24 @@ def row_losses(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Writes each row's loss, or else each program's partial sums of the losses and of the weights."""
-    COMPUTE: tl.constexpr = row_maxima.dtype.element_ty
+    """Writes each row's loss, or else each program's partial sums of the losses and of the weights.
+
+    `softmax` is the `LossOutputs` that the softmax kernel wrote.
+    """
+    COMPUTE: tl.constexpr = softmax.row_max.dtype.element_ty
     program, programs = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX)
     total_loss, total_weight = tl.zeros((BLOCK,), COMPUTE), tl.zeros((BLOCK,), COMPUTE)
     for first in range(program * BLOCK, rows, programs * BLOCK):
         row = first + tl.arange(0, BLOCK).to(INDEX)
         target, counted, weight = targets_of(labels, row, row < rows, width, COMPUTE)
         picked = tl.load(x[0] + offsets(x, (row, target)), counted, 0).to(COMPUTE)
-        loss = (tl.load(log_totals + row, counted, 0) - (picked - tl.load(row_maxima + row, counted, 0))) * weight
-        if sums is not None:
+        log_total, row_max = tl.load(softmax.log_total + row, counted, 0), tl.load(softmax.row_max + row, counted, 0)
+        loss = (log_total - (picked - row_max)) * weight
+        if softmax.sums is not None:
             spread = tl.zeros((BLOCK,), COMPUTE)
             for split in range(splits):
-                spread += tl.load(sums + (split * rows.to(INDEX) + row), counted, 0)
-            loss = (1 - labels[3]) * loss - divide(labels[3], width) * spread
+                spread += tl.load(softmax.sums + (split * rows.to(INDEX) + row), counted, 0)
+            loss = (1 - labels.smoothing) * loss - divide(labels.smoothing, width) * spread
         if losses is not None:
             tl.store(losses + row, convert(loss, losses.dtype.element_ty), row < rows)
         total_loss += loss
@@ -101,17 +112,17 @@ def class_dim(x: Tensor) -> int:
 
 def labels_of(
     plan: Plan, x: Tensor, target: Tensor, weight: Tensor | None, ignored: int, smoothing: Scalar | None
-) -> tuple[Any, ...]:
-    """Check the arguments of either pass. Returns the `labels` of `targets_of`."""
+) -> Labels:
+    """Check the arguments of either pass."""
     plan.device.require_dtypes(x.dtype, (weight or x).dtype)
     dim = class_dim(x)
     require(bool(x.shape) and x.dtype.is_floating_point and isinstance(target, Tensor) and target.dtype == torch.int64)
     require(target.shape == x.shape[:dim] + x.shape[dim + 1 :] and (not weight or weight.shape == (x.shape[dim],)))
-    return (
-        as_vector(target),
-        integer(ignored),
-        as_vector(weight),
-        smoothing and smoothing.passed_as(compute_type(x.dtype)),
+    return Labels(
+        targets=as_vector(target),
+        ignored=integer(ignored),
+        class_weights=as_vector(weight),
+        smoothing=smoothing.passed_as(compute_type(x.dtype)) if smoothing else None,
     )
 
 
@@ -148,29 +159,36 @@ def cross_entropy(
     log_p = plan.allocate(x.dtype, x.shape if save else (0,))
     loss = plan.allocate(dtype, target.shape if reduction == NONE else ())
     total_weight = plan.allocate(compute, () if reduction == MEAN else (0,))
-    row_maxima, log_totals = plan.allocate(compute, (rows,)), plan.allocate(compute, (rows,))
-    outputs = row_maxima, log_totals, bool(smoothing), labels[2] if smoothing else None
-    sums = softmax_rows(plan, x, None, log_p if save else None, dim, log=True, loss=outputs)
+    row_max, log_total = plan.allocate(compute, (rows,)), plan.allocate(compute, (rows,))
+    outputs = LossOutputs(row_max, log_total, class_weights=labels.class_weights if smoothing else None)
+    sums = softmax_rows(plan, x, None, log_p if save else None, dim, log=True, loss=outputs, summed=bool(smoothing))
 
     programs = min(cdiv(rows, _BLOCK), _MOST_PROGRAMS)
     partials = None if reduction == NONE else plan.allocate(compute, (2, programs))
     plan.launch(
         row_losses,
         programs,
-        *(
-            Matrices.along(dim, x).operands[0],
-            labels,
-            row_maxima,
-            log_totals,
-            sums,
-            None if partials else loss,
-            partials,
-        ),
-        *(integer(rows), integer(x.shape[dim]), sums and integer(sums.shape[0])),
-        *(_BLOCK, index_type(x, target, weight or x)),
+        x=as_matrix(x.with_last(dim), len(x.shape) - 1),
+        labels=labels,
+        softmax=LossOutputs(row_max, log_total, sums),
+        losses=None if partials else loss,
+        partials=partials,
+        rows=integer(rows),
+        width=integer(x.shape[dim]),
+        splits=sums and integer(sums.shape[0]),
+        BLOCK=_BLOCK,
+        INDEX=index_type(x, target, weight or x),
         threads=_BLOCK,
     )
     if partials:
-        divisor = total_weight if reduction == MEAN else None
-        plan.launch(total_loss, 1, partials, loss, divisor, integer(programs), _MOST_PROGRAMS, threads=128)
+        plan.launch(
+            total_loss,
+            1,
+            partials=partials,
+            loss=loss,
+            total_weight=total_weight if reduction == MEAN else None,
+            count=integer(programs),
+            SLOTS=_MOST_PROGRAMS,
+            threads=128,
+        )
     return loss, log_p, total_weight

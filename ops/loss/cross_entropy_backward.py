@@ -8,7 +8,7 @@ With g the row's upstream gradient, divided by the total weight for a mean:
 
 from __future__ import annotations
 
-from ..core.addressing import cdiv, dims_of, index_type, locate, operand, power_of_two
+from ..core.addressing import cdiv, dims_of, index_type, offsets, operand, power_of_two
 from ..core.dtypes import compute_type, convert, divide
 from ..core.language import jit, tl
 from ..core.plan import VECTOR_BYTES, Plan, Scalar, Tensor, require
@@ -28,8 +28,11 @@ def _gradient(
     """`factors` is a row's target, then g times: sum(q), the target's own term of q, and s / C."""
     target, mass, own, even = factors
     q = tl.where(column == target, own, 0)
-    if labels[3] is not None:
-        q += even if labels[2] is None else even * load_vector(labels[2], column, mask, mass.dtype)
+    if labels.smoothing is not None:
+        if labels.class_weights is None:
+            q += even
+        else:
+            q += even * load_vector(labels.class_weights, column, mask, mass.dtype)
     return convert(exp(log_p.to(mass.dtype)) * mass - q, OUT)
 
 
@@ -43,47 +46,40 @@ def cross_entropy_backward(
     weight_sum: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE: tl.tuple,
     PEEL: tl.constexpr,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     OUT: tl.constexpr = d_x[0].dtype.element_ty
-    column_blocks = tl.cdiv(width, COLUMNS).to(tl.int32)
-    row_block, column_block = (
-        (tl.program_id(0) // column_blocks).to(INDEX),
-        (tl.program_id(0) % column_blocks).to(INDEX),
-    )
-    row, column = (
-        row_block * ROWS + tl.arange(0, ROWS)[:, None],
-        column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :],
-    )
+    column_blocks = tl.cdiv(width, TILE.columns).to(tl.int32)
+    row_block = (tl.program_id(0) // column_blocks).to(INDEX)
+    column_block = (tl.program_id(0) % column_blocks).to(INDEX)
+    row = row_block * TILE.rows + tl.arange(0, TILE.rows)[:, None]
+    column = column_block * TILE.columns + tl.arange(0, TILE.columns)[None, :]
     head, body, remainder, in_remainder = row_bounds(row_block, width, PEEL)
     live, inside = row < rows, column < body
     values = tl.load(body_pointers(log_p, row, column, PEEL), live & inside, 0)
 
-    g = tl.load(grad[0] + locate(row, grad[1]), live, 0).to(COMPUTE)
+    g = tl.load(grad[0] + offsets(grad, (row,)), live, 0).to(COMPUTE)
     if total_weight is not None:
         g = divide(g, tl.load(total_weight))
     target, counted, weight = targets_of(labels, row, live, width, COMPUTE)
     g = tl.where(counted, g, 0)
     own = g * weight
     factors = target, own, own, own
-    if labels[3] is not None:
-        own, even = own * (1 - labels[3]), g * divide(labels[3], width)
-        factors = target, own + (g * labels[3] if weight_sum is None else even * tl.load(weight_sum)), own, even
+    if labels.smoothing is not None:
+        own, even = own * (1 - labels.smoothing), g * divide(labels.smoothing, width)
+        mass = own + (g * labels.smoothing if weight_sum is None else even * tl.load(weight_sum))
+        factors = target, mass, own, even
 
     gradients = _gradient(values, head + column, inside, factors, labels, OUT)
     tl.store(body_pointers(d_x, row, column, PEEL), gradients, live & inside)
     if PEEL > 1:  # noqa: SIM102 (decided at compile time)
         if column_block == 0:
-            remainder_values = tl.load(body_pointers(log_p, row, remainder, 1), in_remainder, 0)
-            tl.store(
-                body_pointers(d_x, row, remainder, 1),
-                _gradient(remainder_values, remainder, in_remainder, factors, labels, OUT),
-                in_remainder,
-            )
+            leftover = tl.load(body_pointers(log_p, row, remainder, 1), in_remainder, 0)
+            pointers = body_pointers(d_x, row, remainder, 1)
+            tl.store(pointers, _gradient(leftover, remainder, in_remainder, factors, labels, OUT), in_remainder)
 
 
 def gradient_tile(width: int, itemsize: int, peeled: int, run: int) -> Tile:
@@ -123,12 +119,22 @@ def backward(
     tile = gradient_tile(matrices.width, log_p.dtype.itemsize, matrices.peeled, matrices.run)
     row_blocks = cdiv(matrices.rows, tile.rows)
     columns = plan.device.coarsened(tile.columns, tile.rows, lambda side: row_blocks * cdiv(matrices.width, side))
+    log_p_matrix, d_x_matrix = matrices.operands
     plan.launch(
         cross_entropy_backward,
         row_blocks * cdiv(matrices.width, columns),
-        *(*matrices.operands, operand(grad, dims_of(grad) or ((2, 0),)), labels),
-        *(total_weight if reduction == MEAN else None, weight_sum, *matrices.extent),
-        *(tile.rows, columns, matrices.peeled, compute, index_type(log_p, grad, target, weight or log_p)),
+        log_p=log_p_matrix,
+        d_x=d_x_matrix,
+        grad=operand(grad, dims_of(grad) or ((2, 0),)),
+        labels=labels,
+        total_weight=total_weight if reduction == MEAN else None,
+        weight_sum=weight_sum,
+        rows=matrices.rows_argument,
+        width=matrices.width_argument,
+        TILE=Tile(tile.rows, columns, tile.threads),
+        PEEL=matrices.peeled,
+        COMPUTE=compute,
+        INDEX=index_type(log_p, grad, target, weight or log_p),
         threads=tile.threads,
     )
     return d_x

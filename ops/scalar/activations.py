@@ -56,9 +56,11 @@ def form_for(name: str, result: torch.dtype) -> Any:
 
 @jit
 def activate(FORM: tl.constexpr, x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return FORM(x, a, b)[0]
+    value, _ = FORM(x, a, b)
+    return value
 
 
 @jit
 def activate_backward(FORM: tl.constexpr, grad: tl.tensor, x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return grad * FORM(x, a, b)[1]
+    _, derivative = FORM(x, a, b)
+    return grad * derivative

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from ..core.addressing import cdiv, index_type, power_of_two
 from ..core.dtypes import HALVES, compute_type
 from ..core.language import jit, tl
 from ..core.plan import VECTOR_BYTES, Plan, Tensor, cached
 from ..engines.row_view import Matrices
 from ..engines.rows import (
+    RowLayout,
     RowTile,
     column_subtiles,
     first_row,
@@ -21,7 +19,7 @@ from ..engines.rows import (
     store_subtile,
 )
 from .split_kernel import stream_rows
-from .terms import record_row, result, term, weighted
+from .terms import NO_LOSS, LossOutputs, Mode, record_row, result, term, weighted
 
 
 @jit
@@ -36,6 +34,19 @@ def _max_of_rows(values: tl.tuple, PEEL: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def _padded(values: tl.tensor, subtile: tl.tuple) -> tl.tensor:
+    """-inf past the row's end, which adds nothing to the maximum or to the total."""
+    _, mask = subtile
+    return tl.where(mask, values, -float("inf"))
+
+
+@jit
+def _weighted(loss: tl.tuple, values: tl.tensor, subtile: tl.tuple) -> tl.tensor:
+    column, mask = subtile
+    return weighted(loss, values, column, mask)
+
+
+@jit
 def row_softmax(
     x: tl.tuple,
     saved: tl.tuple,
@@ -43,37 +54,33 @@ def row_softmax(
     loss: tl.tuple,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SUBTILES: tl.tuple,
-    PEEL: tl.constexpr,
+    TILE: tl.tuple,
     MODE: tl.tuple,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
+    """One program for each TILE, a `RowLayout`."""
+    PEEL: tl.constexpr = TILE.peel
     program = tl.program_id(0).to(INDEX)
-    subtiles = column_subtiles(program, width, COLUMNS, SUBTILES, PEEL)
-    row = first_row(program, ROWS, PEEL) + tl.arange(0, ROWS)[:, None] * PEEL
+    subtiles = column_subtiles(program, width, TILE.columns, TILE.subtiles, PEEL)
+    row = first_row(program, TILE.rows, PEEL) + tl.arange(0, TILE.rows)[:, None] * PEEL
     live = row < rows
     values = load_subtiles(x, load_remainder(x, row, rows, subtiles, PEEL), row, live, subtiles, PEEL, COMPUTE)
     outputs, row_max = values, 0
     if saved is not None:
-        outputs = load_subtiles(
-            saved, load_remainder(saved, row, rows, subtiles, PEEL), row, live, subtiles, PEEL, COMPUTE
-        )
-    if not MODE[0]:
-        values = [tl.where(subtiles[i][1], values[i], -float("inf")) for i in SUBTILES]
+        remainder = load_remainder(saved, row, rows, subtiles, PEEL)
+        outputs = load_subtiles(saved, remainder, row, live, subtiles, PEEL, COMPUTE)
+    if not MODE.backward:
+        values = [_padded(values[i], subtiles[i]) for i in TILE.subtiles]
         row_max = _max_of_rows(values, PEEL)
-    total = row_sum([term(values[i], outputs[i], row_max, MODE) for i in SUBTILES])
-    results = [result(values[i], outputs[i], row_max, total, MODE) for i in SUBTILES]
+    total = row_sum([term(values[i], outputs[i], row_max, MODE) for i in TILE.subtiles])
+    results = [result(values[i], outputs[i], row_max, total, MODE) for i in TILE.subtiles]
     if out is not None:
-        for i in tl.static_range(len(SUBTILES)):
+        for i in tl.static_range(len(subtiles)):
             store_subtile(out, results[i], row, live, subtiles, i, PEEL)
     record_row(loss, row, live, row_max, total)
-    if loss[2] is not None:
-        tl.store(
-            loss[2] + row, row_sum([weighted(loss, results[i], subtiles[i][0], subtiles[i][1]) for i in SUBTILES]), live
-        )
+    if loss.sums is not None:
+        tl.store(loss.sums + row, row_sum([_weighted(loss, results[i], subtiles[i]) for i in TILE.subtiles]), live)
 
 
 @cached
@@ -101,6 +108,14 @@ def softmax_tile(width: int, itemsize: int, operands: int, peeled: int, run: int
     return spanning(max(1, 2 * vector * threads // columns), width, threads, vector)
 
 
+@cached
+def _layout(tile: RowTile, peeled: int) -> RowLayout:
+    return tile.constants(peeled)
+
+
+_mode = cached(Mode)
+
+
 def softmax_rows(
     plan: Plan,
     x: Tensor,
@@ -108,33 +123,44 @@ def softmax_rows(
     out: Tensor | None,
     dim: int,
     log: bool,
-    loss: Sequence[Any] = (None, None, False, None),
+    loss: LossOutputs = NO_LOSS,
+    summed: bool = False,
 ) -> Tensor | None:
     """One pass along `dim`: the backward one if the forward result is `saved`.
 
-    `loss` is (max, log(total), whether to sum the results, class weights). Those sums are returned, as (splits, rows).
+    If the results are to be `summed`, this allocates and returns `loss.sums`, whose shape depends on the splits.
     """
-    saved_is_read = saved is not None
+    backward = saved is not None
     matrices = Matrices.along(dim, x, saved, out)
     device, rows, width, peeled = plan.device, matrices.rows, matrices.width, matrices.peeled
     compute = compute_type(x.dtype)
-    mode = saved_is_read, log, (out or x).dtype in HALVES
+    mode = _mode(backward, log, (out or x).dtype in HALVES)
     index = index_type(*matrices.tensors)
-    tile = softmax_tile(width, x.dtype.itemsize, 1 + saved_is_read, peeled, matrices.run, matrices.small)
+    tile = softmax_tile(width, x.dtype.itemsize, 1 + backward, peeled, matrices.run, matrices.small)
     if tile is None:
-        return stream_rows(plan, matrices, loss, mode, index)
-    sums = plan.allocate(compute, (1, rows)) if loss[2] else None
+        return stream_rows(plan, matrices, loss, summed, mode, index)
+    if summed:
+        loss = loss._replace(sums=plan.allocate(compute, (1, rows)))
     if (programs := tile.programs(device, rows, peeled)) > device.max_programs:
         tall = device.coarsened(
             tile.rows, tile.columns * tile.subtiles, lambda side: cdiv(rows, side * peeled) * peeled
         )
         tile = tile._replace(rows=tall)
         programs = tile.programs(device, rows, peeled)
+    x_matrix, saved_matrix, out_matrix = matrices.operands
     plan.launch(
         row_softmax,
         programs,
-        *(*matrices.operands, (loss[0], loss[1], sums, loss[3]), *matrices.extent),
-        *(*tile.constants(peeled)[:4], mode, compute, index),
+        x=x_matrix,
+        saved=saved_matrix,
+        out=out_matrix,
+        loss=loss,
+        rows=matrices.rows_argument,
+        width=matrices.width_argument,
+        TILE=_layout(tile, peeled),
+        MODE=mode,
+        COMPUTE=compute,
+        INDEX=index,
         threads=tile.threads,
     )
-    return sums
+    return loss.sums
