@@ -1,18 +1,44 @@
 """The statistics of the norms: mean, variance, and rstd = 1 / sqrt(variance + eps).
 
 The variance always comes from deviations, never from a sum of raw squares, so that a large mean cancels nothing.
-
-A kernel's `statistics` argument is (means, rstds, running, copy). `means` is None for RMS norm, which does not centre.
-`running` is None, or (running mean, running variance, momentum, the factor that makes the variance unbiased).
-`copy` is None, or (a value for each row, where to save it for the backward pass).
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..core.addressing import locate, offsets
 from ..core.dtypes import convert, divide
 from ..core.language import jit, tl
+from ..core.plan import Number, Operand, ScalarArgument, Tensor
 from .rows import row_sum
+
+
+class Running(NamedTuple):
+    """Running statistics, which are updated in place."""
+
+    mean: Operand | None
+    variance: Operand | None
+    momentum: ScalarArgument
+    correction: Number
+    """The factor that makes the variance unbiased."""
+
+
+class RowCopy(NamedTuple):
+    """A value for each row, and where to save it for the backward pass."""
+
+    source: Operand | None
+    destination: Tensor
+
+
+class Statistics(NamedTuple):
+    """What a forward kernel records of each row."""
+
+    means: Tensor | None
+    """None for RMS norm, which does not centre."""
+    rstds: Tensor
+    running: Running | None = None
+    copy: RowCopy | None = None
 
 
 @jit
@@ -47,24 +73,34 @@ def _refined(mean: tl.tensor, residue: tl.tensor, variance: tl.tensor) -> tl.tup
 
 
 @jit
-def _update(running: tl.tuple, row: tl.tensor, live: tl.tensor, value: tl.tensor, momentum: tl.tensor) -> None:
+def _blend(running: tl.tuple, row: tl.tensor, live: tl.tensor, value: tl.tensor, momentum: tl.tensor) -> None:
     pointers = running[0] + locate(row, running[1])
     value = momentum * value + (1 - momentum) * tl.load(pointers, live).to(value.dtype)
     tl.store(pointers, convert(value, running[0].dtype.element_ty), live)
 
 
 @jit
+def _update(running: tl.tuple, row: tl.tensor, live: tl.tensor, mean: tl.tensor, variance: tl.tensor) -> None:
+    _blend(running.mean, row, live, mean, running.momentum)
+    _blend(running.variance, row, live, variance * running.correction, running.momentum)
+
+
+@jit
+def _copy(copy: tl.tuple, row: tl.tensor, live: tl.tensor) -> None:
+    tl.store(copy.destination + row, tl.load(copy.source[0] + offsets(copy.source, (row,)), live), live)
+
+
+@jit
 def record(
     statistics: tl.tuple, row: tl.tensor, live: tl.tensor, mean: tl.tensor, variance: tl.tensor, rstd: tl.tensor
 ) -> None:
-    if statistics[0] is not None:
-        tl.store(statistics[0] + row, convert(mean, statistics[0].dtype.element_ty), live)
-    tl.store(statistics[1] + row, convert(rstd, statistics[1].dtype.element_ty), live)
-    if statistics[2] is not None:
-        _update(statistics[2][0], row, live, mean, statistics[2][2])
-        _update(statistics[2][1], row, live, variance * statistics[2][3], statistics[2][2])
-    if statistics[3] is not None:
-        tl.store(statistics[3][1] + row, tl.load(statistics[3][0][0] + locate(row, statistics[3][0][1]), live), live)
+    if statistics.means is not None:
+        tl.store(statistics.means + row, convert(mean, statistics.means.dtype.element_ty), live)
+    tl.store(statistics.rstds + row, convert(rstd, statistics.rstds.dtype.element_ty), live)
+    if statistics.running is not None:
+        _update(statistics.running, row, live, mean, variance)
+    if statistics.copy is not None:
+        _copy(statistics.copy, row, live)
 
 
 @jit

@@ -9,14 +9,14 @@ from ..core.dtypes import HALVES, compute_type, convert
 from ..core.language import jit, tl
 from ..core.plan import Device, Plan, Tensor, cached, integer
 from .reduction import MAX_CHAIN, scratch_limit
-from .rows import RowTile
+from .rows import RowTile, Subtile
 
 
 @jit
 def store_partials(partials: tl.tensor, sums: tl.tuple, subtiles: tl.tuple) -> None:
     for i in tl.static_range(len(subtiles)):
         total = convert(tl.sum(sums[i], 0, keep_dims=True), partials.dtype.element_ty)
-        tl.store(partials + subtiles[i][0], total, subtiles[i][1])
+        tl.store(partials + subtiles[i].column, total, subtiles[i].mask)
 
 
 @jit
@@ -25,20 +25,22 @@ def add_partials(
     outputs: tl.tuple,
     count: tl.tensor,
     width: tl.tensor,
-    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    WHICH: tl.tuple,
     INDEX: tl.constexpr,
 ) -> None:
-    """Column sums of several matrices in one launch."""
+    """Column sums of several matrices of `count` rows in one launch."""
     column = tl.program_id(0).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    totals = [tl.zeros((COUNT, COLUMNS), matrix.dtype.element_ty) for matrix in partials]
-    for first in range(0, count, COUNT):
-        row = first + tl.arange(0, COUNT)[:, None].to(INDEX)
+    totals = [tl.zeros((ROWS, COLUMNS), matrix.dtype.element_ty) for matrix in partials]
+    for first in range(0, count, ROWS):
+        row = first + tl.arange(0, ROWS)[:, None].to(INDEX)
         live = (row < count) & (column < width)
-        totals = [totals[i] + tl.load(partials[i] + (row * width + column), live, 0) for i in WHICH]
+        added = ()  # type: tl.tuple
+        for i in tl.static_range(len(partials)):
+            added = added + (totals[i] + tl.load(partials[i] + (row * width + column), live, 0),)
+        totals = added
     for i in tl.static_range(len(outputs)):
-        store_partials(outputs[i], (totals[i],), ((column, column < width),))
+        store_partials(outputs[i], (totals[i],), (Subtile(column, column < width),))
 
 
 @cached
@@ -71,7 +73,15 @@ def sum_partials(plan: Plan, partials: Sequence[Tensor], outputs: Sequence[Tenso
     if partials is not outputs:
         count, width = partials[0].shape
         tile = partials_tile(plan.device, width)
-        extent = integer(count), integer(width, partials[0].vector), tile.rows, tile.columns
-        constants = tuple(range(len(outputs))), index_type(partials[0])
-        programs = cdiv(width, tile.columns)
-        plan.launch(add_partials, programs, tuple(partials), tuple(outputs), *extent, *constants, threads=tile.threads)
+        plan.launch(
+            add_partials,
+            cdiv(width, tile.columns),
+            partials=tuple(partials),
+            outputs=tuple(outputs),
+            count=integer(count),
+            width=integer(width, partials[0].vector),
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            INDEX=index_type(partials[0]),
+            threads=tile.threads,
+        )

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ..core.addressing import cdiv, dims_of, locate, offsets, peel, power_of_two
 from ..core.dtypes import convert
 from ..core.language import jit, tl
-from ..core.plan import Device, Number, Plan, Tensor, contiguous_strides, integer
+from ..core.plan import Device, Number, Plan, Tensor, cached, contiguous_strides, integer
 from .pointwise import identity, map_elements
 
 SECTOR_BYTES = 32
@@ -25,6 +25,14 @@ SECTOR_BYTES = 32
 
 BYTES_IN_FLIGHT = 52 * 1024
 """What a multiprocessor should have prefetched. Less leaves latency exposed, and more measured slower."""
+
+
+class Subtile(NamedTuple):
+    """Made inside a kernel."""
+
+    column: tl.tensor
+    mask: tl.tensor
+    """Whether each column lies within the row."""
 
 
 @jit
@@ -36,20 +44,21 @@ def first_row(program: tl.tensor, ROWS: tl.constexpr, PEEL: tl.constexpr) -> tl.
 def column_subtiles(
     program: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, SUBTILES: tl.tuple, PEEL: tl.constexpr
 ) -> tl.tuple:
-    """(columns, mask) for each subtile."""
+    """A `Subtile` for each of SUBTILES."""
     lane = tl.arange(0, COLUMNS)[None, :].to(program.dtype)
-    subtiles = ()  # type: tuple[Any, ...]
+    pairs = ()  # type: tuple[Any, ...]
     if PEEL > 1:
         head, body, remainder, in_remainder = peel(program % PEEL * width, width, PEEL)
         for i in tl.static_range(len(SUBTILES) - 1):
-            subtiles = subtiles + ((head + i * COLUMNS + lane, i * COLUMNS + lane < body),)
-        subtiles = subtiles + ((remainder, in_remainder),)
+            pairs = pairs + ((head + i * COLUMNS + lane, i * COLUMNS + lane < body),)
+        pairs = pairs + ((remainder, in_remainder),)
     else:
         for i in tl.static_range(len(SUBTILES) - 1):
-            subtiles = subtiles + ((i * COLUMNS + lane, tl.full(lane.shape, True, tl.int1)),)
+            pairs = pairs + ((i * COLUMNS + lane, tl.full(lane.shape, True, tl.int1)),)
         last = (len(SUBTILES) - 1) * COLUMNS + lane
-        subtiles = subtiles + ((last, last < width),)
-    return subtiles
+        pairs = pairs + ((last, last < width),)
+    # Named last, since Triton 3.6 drops the fields of the tuples that + joins.
+    return [Subtile(pair[0], pair[1]) for pair in pairs]
 
 
 @jit
@@ -58,10 +67,10 @@ def _pointers(
 ) -> tl.tensor:
     if PEEL > 1 and len(subtiles) - 1 > SUBTILE:
         # The same offsets, in a form whose alignment the compiler can see.
-        COLUMNS: tl.constexpr = subtiles[0][0].shape[1]
+        COLUMNS: tl.constexpr = subtiles[0].column.shape[1]
         offset = tl.cdiv(locate(row, matrix[1]), PEEL) * PEEL + SUBTILE * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     else:
-        offset = offsets(matrix, (row, subtiles[SUBTILE][0]))
+        offset = offsets(matrix, (row, subtiles[SUBTILE].column))
     return matrix[0] + offset
 
 
@@ -69,11 +78,10 @@ def _pointers(
 def load_remainder(
     matrix: tl.tuple, row: tl.tensor, rows: tl.tensor, subtiles: tl.tuple, PEEL: tl.constexpr
 ) -> tl.tensor:
-    """The compiler does not prefetch loads this narrow, so kernels ask for it one step ahead themselves."""
+    """The compiler does not prefetch loads this narrow, so kernels ask for them one step ahead themselves."""
     if PEEL > 1:
-        return tl.load(
-            _pointers(matrix, row, subtiles, len(subtiles) - 1, PEEL), (row < rows) & subtiles[len(subtiles) - 1][1], 0
-        )
+        LAST: tl.constexpr = len(subtiles) - 1
+        return tl.load(_pointers(matrix, row, subtiles, LAST, PEEL), (row < rows) & subtiles[LAST].mask, 0)
     else:
         return 0
 
@@ -94,9 +102,8 @@ def load_subtiles(
         if PEEL > 1 and i == len(subtiles) - 1:
             values = values + (remainder.to(COMPUTE),)
         else:
-            values = values + (
-                tl.load(_pointers(matrix, row, subtiles, i, PEEL), live & subtiles[i][1], 0).to(COMPUTE),
-            )
+            pointers = _pointers(matrix, row, subtiles, i, PEEL)
+            values = values + (tl.load(pointers, live & subtiles[i].mask, 0).to(COMPUTE),)
     return values
 
 
@@ -111,7 +118,7 @@ def store_subtile(
     PEEL: tl.constexpr,
 ) -> None:
     value = convert(value, matrix[0].dtype.element_ty)
-    tl.store(_pointers(matrix, row, subtiles, SUBTILE, PEEL), value, live & subtiles[SUBTILE][1])
+    tl.store(_pointers(matrix, row, subtiles, SUBTILE, PEEL), value, live & subtiles[SUBTILE].mask)
 
 
 @jit
@@ -139,6 +146,7 @@ class Epilogue(NamedTuple):
     """An elementwise step fused onto a row norm: a Triton function, which the kernels call on each tile."""
 
     arguments: tuple[Any, ...] | None
+    """A kernel takes these as `epilogue` and the function as EPILOGUE, and hands the one to the other."""
     function: Any
     tensors: Sequence[Tensor] = ()
     """Those that it addresses."""
@@ -182,6 +190,7 @@ class RowTile(NamedTuple):
         room = (device.shared_bytes - 8192) // (self.rows * self.columns * self.subtiles * bytes_per_column)
         return self._replace(resident=resident, stages=1 + max(0, min(max(2, ahead), 4, room)))
 
+    @cached
     def constants(self, peeled: int) -> RowLayout:
         return RowLayout(self.rows, self.columns, tuple(range(self.subtiles + (peeled > 1))), peeled, self.stages)
 
@@ -203,9 +212,9 @@ def is_columnar(tensor: Tensor, axis: int) -> bool:
     return bool(rows) and rows[0][1] == 1 and math.prod(tensor.shape[axis:]) > 1
 
 
-def row_count(rows: int, axis: int, *matrices: Tensor) -> Number:
+def row_count(rows: int, vector: int, columnar: bool) -> Number:
     """Whether the count holds whole vectors matters only down a contiguous column."""
-    return integer(rows, matrices[0].vector if any([is_columnar(matrix, axis) for matrix in matrices]) else 1)
+    return integer(rows, vector if columnar else 1)
 
 
 def peel_of(width: int, matrices: Sequence[Tensor]) -> int:

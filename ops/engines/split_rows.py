@@ -9,23 +9,30 @@ code to do so, which keeps the result's bits independent of timing.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..core.dtypes import compute_type
 from ..core.language import jit, tl
-from ..core.plan import Device, Plan, TargetFlag, Tensor, integer
+from ..core.plan import Device, Number, Plan, TargetFlag, Tensor, integer
 from .pointwise import identity, map_elements
 
 NOT_READY = -1
 """As a float, a NaN that arithmetic does not produce. The kernels spell it out: they cannot read a plain global."""
 
 
+class Workspace(NamedTuple):
+    words: Tensor
+    """For each row, the first number of every split and then the second, as integers."""
+    spin_limit: Number
+    may_drop_volatile: TargetFlag = TargetFlag.MAY_DROP_VOLATILE
+
+
 @jit
 def nothing_known(workspace: tl.tuple, splits: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
     """The first `known` for `exchange`."""
-    words = tl.where(tl.arange(0, SLOTS) < splits, -1, 0).to(workspace[0].dtype.element_ty)
+    words = tl.where(tl.arange(0, SLOTS) < splits, -1, 0).to(workspace.words.dtype.element_ty)
     return words, words
 
 
@@ -48,15 +55,15 @@ def exchange(
     second: tl.tensor,
 ) -> tl.tuple:
     """Post a split's numbers. Returns the next split to measure, `splits` or more if none, and the words now known."""
-    SLOTS: tl.constexpr = known[0].shape[0]
-    UNCACHED: tl.constexpr = ".cv" if workspace[2] else ""
+    firsts, seconds = known
+    SLOTS: tl.constexpr = firsts.shape[0]
+    UNCACHED: tl.constexpr = ".cv" if workspace.may_drop_volatile else ""
     slot = tl.arange(0, SLOTS)
-    start, spin_limit = workspace[0] + 2 * row * splits, workspace[1]
+    start = workspace.words + 2 * row * splits
     _post(start + split, first)
     _post(start + splits + split, second)
     tl.debug_barrier()  # so that every thread sees those
-    firsts, seconds = known
-    polls, missing = tl.where(split == own, spin_limit, 1), split
+    polls, missing = tl.where(split == own, workspace.spin_limit, 1), split
     while polls > 0:
         firsts = tl.load(start + slot, firsts == -1, firsts, cache_modifier=UNCACHED, volatile=True)
         seconds = tl.load(start + splits + slot, seconds == -1, seconds, cache_modifier=UNCACHED, volatile=True)
@@ -87,12 +94,10 @@ def spin_limit(device: Device) -> int:
     return 1 if device.type == "cpu" else 128
 
 
-def allocate_workspace(plan: Plan, x: Tensor, rows: int, splits: int) -> tuple[Any, ...] | None:
+def allocate_workspace(plan: Plan, x: Tensor, rows: int, splits: int) -> Workspace | None:
     """None if each row is a single split."""
     if splits == 1:
         return None
-    workspace = plan.allocate(
-        torch.int64 if compute_type(x.dtype) == torch.float64 else torch.int32, (2 * rows * splits,)
-    )
-    map_elements(plan, identity, workspace, [integer(NOT_READY)], workspace.dtype)
-    return workspace, integer(spin_limit(plan.device)), TargetFlag.MAY_DROP_VOLATILE
+    words = plan.allocate(torch.int64 if compute_type(x.dtype) == torch.float64 else torch.int32, (2 * rows * splits,))
+    map_elements(plan, identity, words, [integer(NOT_READY)], words.dtype)
+    return Workspace(words, integer(spin_limit(plan.device)))

@@ -6,6 +6,7 @@ from ..core.dtypes import compute_type
 from ..core.example import IMAGES, Arguments, Example, MainInput
 from ..core.plan import Plan, Scalar, Tensor, require
 from ..core.registry import register
+from ..engines.moments import RowCopy, Statistics
 from .arguments import allocate_gradients, check_saved, parameter_dtype
 from .kernels.group_backward import group_gradients
 from .kernels.group_forward import normalise_groups
@@ -29,7 +30,8 @@ def forward(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, eps: Scalar) ->
     shape, each_channel = group_shape(x, x.shape[1]), (x.shape[0] * x.shape[1],)
     y, weights = plan.allocate(x.dtype, x.shape), plan.allocate(dtype, each_channel)
     means, rstds = (plan.allocate(compute_type(x.dtype), each_channel) for _ in range(2))
-    normalise_groups(plan, x, shape, weight, bias, eps, (means, rstds, None, (shape.parameter(weight), weights)), y)
+    statistics = Statistics(means, rstds, copy=RowCopy(shape.parameter(weight), weights))
+    normalise_groups(plan, x, shape, weight, bias, eps, statistics, y)
     return y, means, rstds, weights
 
 

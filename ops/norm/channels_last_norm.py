@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -16,35 +15,68 @@ from ..core.registry import register
 from ..core.strides import copy_strides
 from ..engines.reduction import MAX_CHAIN, reduce_dims
 from .arguments import check_fused, check_statistics, fused_gradients, group_example
-from .kernels.channels_last import channel_results, channel_sums, pixel_tile, pool_channels
+from .kernels.channels_last import (
+    Extent,
+    GroupStatistics,
+    Pair,
+    channel_results,
+    channel_sums,
+    pixel_tile,
+    pool_channels,
+)
 
 
 class _Passes:
-    """How one call is divided among programs, which its first and last launch fraction."""
+    """How one call is divided among programs, which its first and last launch share."""
 
     def __init__(self, plan: Plan, x: Tensor, grad: Tensor | None, groups: int) -> None:
-        self.plan, self.tensors = plan, [x, grad or x]
-        self.samples, self.channels, self.pixels = *x.shape[:2], math.prod(x.shape[2:])
-        self.tile = tile = pixel_tile(self.channels, max([one.dtype.itemsize for one in self.tensors]))
-        blocks, steps = self.samples * cdiv(self.channels, tile.columns), cdiv(self.pixels, tile.rows)
+        samples, channels = x.shape[:2]
+        pixels = math.prod(x.shape[2:])
+        tile = pixel_tile(channels, max(x.dtype.itemsize, (grad or x).dtype.itemsize))
+        blocks, steps = samples * cdiv(channels, tile.columns), cdiv(pixels, tile.rows)
         # Enough programs for several waves, unless they would then spend their time on their sums.
         each = min(max(8, blocks * steps // (32 * plan.device.multiprocessors)), MAX_CHAIN * (1 + (x.dtype in HALVES)))
-        self.length = tile.rows * cdiv(steps, cdiv(steps, each))
-        self.chunks = cdiv(self.pixels, self.length)
-        self.programs, self.inputs = blocks * self.chunks, (_by_pixel(x), grad and _by_pixel(grad))
-        sizes = integer(self.channels, x.vector), integer(self.channels // groups), integer(self.length)
-        self.extent = integer(self.pixels), *sizes
+        per_chunk = tile.rows * cdiv(steps, cdiv(steps, each))
+        chunks = cdiv(pixels, per_chunk)
+        self.plan, self.tile, self.programs, self.index = plan, tile, blocks * chunks, index_type(x, grad or x)
+        self.x, self.grad = _by_pixel(x), grad and _by_pixel(grad)
+        self.sums_shape = samples * chunks, channels
+        self.extent = Extent(
+            integer(pixels), integer(channels, x.vector), integer(channels // groups), integer(per_chunk)
+        )
 
-    def sums(self, statistics: tuple[Tensor, ...] | None) -> tuple[Tensor, Tensor]:
-        shape, compute = (self.samples * self.chunks, self.channels), compute_type(self.tensors[0].dtype)
-        sums = self.plan.allocate(compute, shape), self.plan.allocate(compute, shape)
-        self.launch(channel_sums, statistics, sums)
+    def sums(self, statistics: GroupStatistics | None) -> Pair:
+        compute = compute_type(self.x.tensor.dtype)
+        sums = Pair(self.plan.allocate(compute, self.sums_shape), self.plan.allocate(compute, self.sums_shape))
+        self.plan.launch(
+            channel_sums,
+            self.programs,
+            x=self.x,
+            grad=self.grad,
+            statistics=statistics,
+            sums=sums,
+            extent=self.extent,
+            TILE=self.tile.constants(peeled=1),
+            INDEX=self.index,
+            threads=self.tile.threads,
+        )
         return sums
 
-    def launch(self, kernel: Any, *arguments: Any) -> None:
-        tile = self.tile
-        constants = tile.rows, tile.columns, tile.stages, index_type(*self.tensors)
-        self.plan.launch(kernel, self.programs, *self.inputs, *arguments, self.extent, *constants, threads=tile.threads)
+    def results(self, statistics: GroupStatistics, weight: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
+        self.plan.launch(
+            channel_results,
+            self.programs,
+            x=self.x,
+            grad=self.grad,
+            statistics=statistics,
+            weight=as_vector(weight),
+            bias=as_vector(bias),
+            out=_by_pixel(out),
+            extent=self.extent,
+            TILE=self.tile.constants(peeled=1),
+            INDEX=self.index,
+            threads=self.tile.threads,
+        )
 
 
 def _by_pixel(tensor: Tensor) -> Operand:
@@ -75,9 +107,9 @@ def forward(
     require(len(x.shape) > 2 and groups > 0 and x.shape[1] % groups == 0)
     compute, passes = check_fused(plan, x, x.shape[1], weight, bias, dtype=dtype), _Passes(plan, x, None, groups)
     y = plan.allocate(dtype, x.shape, copy_strides(x))
-    statistics = pool_channels(plan, passes.sums(None), None, eps.passed_as(compute), passes.extent, passes.samples)
-    passes.launch(channel_results, statistics, as_vector(weight), as_vector(bias), _by_pixel(y))
-    return y, *statistics
+    means, rstds = pool_channels(plan, passes.sums(None), None, eps.passed_as(compute), passes.extent, x.shape[0])
+    passes.results(GroupStatistics(means, rstds), weight, bias, y)
+    return y, means, rstds
 
 
 @register(
@@ -101,11 +133,11 @@ def backward(
     check_statistics(x.shape[0] * groups, compute, means, rstds)
     require(means.strides == rstds.strides == (1,))
     d_x, d_weight, d_bias = fused_gradients(plan, x, x.shape[1], dtype, output_mask)
-    sums = passes.sums((means, rstds))
+    sums = passes.sums(GroupStatistics(means, rstds))
     if d_x.numel:
-        pooled = pool_channels(plan, sums, weight, None, passes.extent, passes.samples)
-        passes.launch(channel_results, (means, rstds, *pooled), as_vector(weight), None, _by_pixel(d_x))
-    for partials, out in ((sums[1], d_weight), (sums[0], d_bias)):
+        grad_sums, grad_dots = pool_channels(plan, sums, weight, None, passes.extent, x.shape[0])
+        passes.results(GroupStatistics(means, rstds, grad_sums, grad_dots), weight, None, d_x)
+    for partials, out in ((sums.second, d_weight), (sums.first, d_bias)):
         if out.numel:
             reduce_dims(plan, partials, [0], False, dtype, round_first=False, out=out)
     return d_x, d_weight, d_bias

@@ -60,9 +60,16 @@ def forward(
     compute, rows = check_fused(plan, x, x.shape[dim], weight, bias, dtype=dtype), x.numel // x.shape[dim]
     y = plan.allocate(dtype, x.shape, copy_strides(x))
     means, rstds = plan.allocate(compute, (rows if centre else 0,)), plan.allocate(compute, (rows,))
-    parameters = _scale(plan, weight, plus_one, compute), bias, eps.passed_as(compute)
     normalise_rows(
-        plan, x.with_last(dim), len(x.shape) - 1, *parameters, means if centre else None, rstds, y.with_last(dim)
+        plan,
+        x=x.with_last(dim),
+        axis=len(x.shape) - 1,
+        weight=_scale(plan, weight, plus_one, compute),
+        bias=bias,
+        eps=eps.passed_as(compute),
+        means=means if centre else None,
+        rstds=rstds,
+        y=y.with_last(dim),
     )
     return y, means, rstds
 
@@ -93,12 +100,22 @@ def backward(
     require(0 <= dim < len(x.shape) and grad.shape == x.shape)
     width = x.shape[dim]
     compute = check_fused(plan, x, width, weight, dtype=grad.dtype)
-    check_statistics(x.numel // width, compute, *(rstds, means)[: 1 + centre])
+    check_statistics(x.numel // width, compute, rstds)
+    if centre:
+        check_statistics(x.numel // width, compute, means)
     gradients = fused_gradients(plan, x, width, dtype, output_mask)
     d_x, d_weight, d_bias = (gradient if gradient.numel else None for gradient in gradients)
     if any(output_mask):
-        inputs = grad.with_last(dim), x.with_last(dim), len(x.shape) - 1, _scale(plan, weight, plus_one, compute)
         row_norm_gradients(
-            plan, *inputs, means if centre else None, rstds, d_x and d_x.with_last(dim), d_weight, d_bias
+            plan,
+            grad=grad.with_last(dim),
+            x=x.with_last(dim),
+            axis=len(x.shape) - 1,
+            weight=_scale(plan, weight, plus_one, compute),
+            means=means if centre else None,
+            rstds=rstds,
+            d_x=d_x and d_x.with_last(dim),
+            d_weight=d_weight,
+            d_bias=d_bias,
         )
     return tuple(gradients)

@@ -1,4 +1,4 @@
-"""Group norm on the group kernels. PyTorch keeps its statistics in the dtype of the parameters."""
+"""Group norm. PyTorch keeps its statistics in the dtype of the parameters."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from ..core.example import IMAGES, Example
 from ..core.plan import Decline, Plan, Scalar, Tensor, Unsupported, contiguous_strides, require
 from ..core.registry import register
 from ..core.strides import channels_last_strides, lies_as
+from ..engines.moments import Statistics
 from .arguments import allocate_gradients, check_saved, group_example, parameter_dtype
 from .kernels.group_backward import group_gradients
 from .kernels.group_forward import normalise_groups
@@ -56,7 +57,7 @@ def group_norm(
     dtype, strides = _check(plan, x, samples, channels, spatial_size, groups, weight, bias)
     y = plan.allocate(x.dtype, x.shape, strides)
     means, rstds = plan.allocate(dtype, (samples, groups)), plan.allocate(dtype, (samples, groups))
-    normalise_groups(plan, x, group_shape(x, groups), weight, bias, eps, (means, rstds, None, None), y)
+    normalise_groups(plan, x, group_shape(x, groups), weight, bias, eps, Statistics(means, rstds), y)
     return y, means, rstds
 
 

@@ -20,7 +20,7 @@ from ..core.overlap import write_in_place
 from ..core.plan import Decline, Plan, Scalar, Tensor, contiguous_strides, real, require
 from ..core.registry import register
 from ..core.strides import lies_as
-from ..engines.moments import inverse_deviation
+from ..engines.moments import Running, Statistics, inverse_deviation
 from ..engines.pointwise import identity, map_elements
 from .arguments import allocate_gradients, check_saved, parameter_dtype
 from .kernels.group_backward import group_gradients
@@ -86,11 +86,13 @@ def instance_norm(
             # The schema does not say that these are written.
             write_in_place(plan, running_mean)
             write_in_place(plan, running_variance)
-            unbiased = real(
+            correction = real(
                 shape.spatial_size / (shape.spatial_size - 1) if shape.spatial_size > 1 else math.inf, compute
             )
-            running = as_vector(running_mean), as_vector(running_variance), momentum.passed_as(compute), unbiased
-        normalise_groups(plan, x, shape, weight, bias, eps, (means, rstds, running, None), y)
+            running = Running(
+                as_vector(running_mean), as_vector(running_variance), momentum.passed_as(compute), correction
+            )
+        normalise_groups(plan, x, shape, weight, bias, eps, Statistics(means, rstds, running), y)
         return y, means, rstds
 
     require(running_mean is not None)

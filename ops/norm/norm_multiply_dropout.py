@@ -11,7 +11,7 @@ Each half of each word that comes out, low half first, keeps its column if it is
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ from ..core.addressing import as_matrix, cdiv, offsets
 from ..core.dtypes import compute_type, convert
 from ..core.example import Arguments, Example, MainInput
 from ..core.language import jit, tl
-from ..core.plan import Plan, Scalar, Tensor, Unsupported, contiguous_strides, integer, real, require
+from ..core.plan import Number, Operand, Plan, Scalar, Tensor, Unsupported, contiguous_strides, integer, real, require
 from ..core.registry import register
 from ..core.strides import lies_as
 from ..engines.rows import Epilogue
@@ -28,6 +28,29 @@ from .kernels.row_backward import row_norm_gradients
 from .kernels.row_forward import normalise_rows
 
 WORD_BITS = 32
+
+
+class Dropout(NamedTuple):
+    """No field may be None: Triton 3.6 cannot ask whether a tuple that holds None is None itself."""
+
+    mask: Tensor
+    row_bytes: Number
+    scale: Number
+
+
+class ForwardEpilogue(NamedTuple):
+    """Without dropout there is only `u`."""
+
+    u: Operand
+    dropout: Dropout | None
+    seed: Tensor | None
+    threshold: Number | None
+
+
+class BackwardEpilogue(NamedTuple):
+    u: Operand
+    dropout: Dropout | None
+    d_u: Operand | None
 
 
 @jit
@@ -59,14 +82,16 @@ def _factor(
     mask: tl.tensor,
     COMPUTE: tl.constexpr,
 ) -> tl.tensor:
-    """u * k * s. The epilogue is (u, None), or (u, (mask, bytes in a row, scale, seed, threshold))."""
-    factor = tl.load(epilogue[0][0] + offsets(epilogue[0], (row, column)), live & mask, 0).to(COMPUTE)
-    if epilogue[1] is not None:
-        bytes_pointer, row_bytes, scale, seed, threshold = epilogue[1]
+    """u * k * s. Draws the mask and writes it."""
+    factor = tl.load(epilogue.u[0] + offsets(epilogue.u, (row, column)), live & mask, 0).to(COMPUTE)
+    if epilogue.dropout is not None:
+        dropout = epilogue.dropout
         place = start // 8 + tl.arange(0, column.shape[1] // 8)[None, :]
-        byte = _draw(tl.load(seed), threshold, row, place)
-        tl.store(bytes_pointer + (row * row_bytes + place), byte.to(tl.uint8), live & (place < row_bytes))
-        factor *= tl.where(_bits(byte, 8), scale, 0)
+        byte = _draw(tl.load(epilogue.seed), epilogue.threshold, row, place)
+        tl.store(
+            dropout.mask + (row * dropout.row_bytes + place), byte.to(tl.uint8), live & (place < dropout.row_bytes)
+        )
+        factor *= tl.where(_bits(byte, 8), dropout.scale, 0)
     return factor
 
 
@@ -81,18 +106,18 @@ def _gradient(
     column: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tensor:
-    """Writes d_u, returns y's gradient. The epilogue is (u, None or (mask, bytes in a row, scale), d_u or None)."""
-    if epilogue[1] is not None:
-        bytes_pointer, row_bytes, scale = epilogue[1]
+    """Writes d_u and returns the gradient of y."""
+    if epilogue.dropout is not None:
+        dropout = epilogue.dropout
         # In words, because the compiler does not prefetch narrower loads.
-        row_words = row_bytes // 4
+        row_words = dropout.row_bytes // 4
         place = start // 32 + tl.arange(0, column.shape[1] // 32)[None, :]
-        pointers = bytes_pointer.to(tl.pointer_type(tl.int32)) + (row * row_words + place)
-        grad *= tl.where(_bits(tl.load(pointers, live & (place < row_words), 0), 32), scale, 0)
-    if y is not None and epilogue[2] is not None:
-        d_u = convert(grad * y, epilogue[2][0].dtype.element_ty)
-        tl.store(epilogue[2][0] + offsets(epilogue[2], (row, column)), d_u, live & mask)
-    return grad * tl.load(epilogue[0][0] + offsets(epilogue[0], (row, column)), live & mask, 0).to(grad.dtype)
+        pointers = dropout.mask.to(tl.pointer_type(tl.int32)) + (row * row_words + place)
+        grad *= tl.where(_bits(tl.load(pointers, live & (place < row_words), 0), 32), dropout.scale, 0)
+    if y is not None and epilogue.d_u is not None:
+        d_u = convert(grad * y, epilogue.d_u[0].dtype.element_ty)
+        tl.store(epilogue.d_u[0] + offsets(epilogue.d_u, (row, column)), d_u, live & mask)
+    return grad * tl.load(epilogue.u[0] + offsets(epilogue.u, (row, column)), live & mask, 0).to(grad.dtype)
 
 
 def _check(plan: Plan, x: Tensor, like_x: Sequence[Tensor], parameters: Sequence[Tensor | None]) -> torch.dtype:
@@ -111,10 +136,10 @@ def _mask_shape(x: Tensor) -> tuple[int, ...]:
     return *x.shape[:-1], 4 * cdiv(x.shape[-1], WORD_BITS)
 
 
-def _dropout(mask: Tensor, ratio: float, compute: torch.dtype) -> tuple[Any, ...]:
+def _dropout(mask: Tensor, ratio: float, compute: torch.dtype) -> Dropout:
     require(0 <= ratio <= 1)
     # Told that rows are aligned, the compiler would store several bytes a thread, and draw each byte twice to do so.
-    return mask, integer(mask.shape[-1]), real(1 / (1 - ratio) if ratio < 1 else 0.0, compute)
+    return Dropout(mask, integer(mask.shape[-1]), real(1 / (1 - ratio) if ratio < 1 else 0.0, compute))
 
 
 def _example(x: MainInput) -> Arguments:
@@ -150,8 +175,8 @@ def forward(
     y = plan.allocate(dtype, x.shape)
     means, rstds = (plan.allocate(compute, (*x.shape[:-1], 1)) for _ in range(2))
     mask = plan.allocate(torch.uint8, _mask_shape(x) if seed else (0,))
-    dropout = seed and (*_dropout(mask, ratio, compute), seed, integer(round(ratio * 65536)))
-    epilogue = Epilogue((as_matrix(u, axis), dropout), _factor, [u, mask], WORD_BITS)
+    dropout, threshold = (_dropout(mask, ratio, compute), integer(round(ratio * 65536))) if seed else (None, None)
+    epilogue = Epilogue(ForwardEpilogue(as_matrix(u, axis), dropout, seed, threshold), _factor, [u, mask], WORD_BITS)
     normalise_rows(plan, x, axis, weight, bias, eps.passed_as(compute), means, rstds, y, epilogue)
     return y, means, rstds, mask
 
@@ -185,7 +210,8 @@ def backward(
         if not (mask.aligned and lies_as(mask, contiguous_strides(mask.shape))):
             raise Unsupported("strided mask")
     d_x, d_u, d_weight, d_bias = gradients = allocate_gradients(plan, (x, u, weight, bias), output_mask)
-    arguments = as_matrix(u, axis), mask and _dropout(mask, ratio, compute), d_u and as_matrix(d_u, axis)
+    dropout = _dropout(mask, ratio, compute) if mask else None
+    arguments = BackwardEpilogue(as_matrix(u, axis), dropout, as_matrix(d_u, axis) if d_u else None)
     epilogue = Epilogue(arguments, _gradient, [u, grad, mask or u], WORD_BITS)
     if any(output_mask):
         row_norm_gradients(plan, grad, x, axis, weight, means, rstds, d_x, d_weight, d_bias, epilogue, bias)

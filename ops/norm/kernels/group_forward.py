@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...core.addressing import as_matrix, cdiv, index_type, offsets
 from ...core.dtypes import compute_type, convert
 from ...core.language import jit, tl
 from ...core.plan import Plan, Scalar, Tensor, integer, real
-from ...engines.moments import record, standardise
-from ...engines.rows import NO_EPILOGUE
+from ...engines.moments import Statistics, record, standardise
 from .groups import GroupShape, channel_weights, group_tile, subtile_masks, tile_indices
 from .split_forward import normalise_split_rows
 
@@ -23,27 +20,31 @@ def group_forward(
     statistics: tl.tuple,
     eps: tl.tensor,
     groups: tl.tensor,
-    channels: tl.tensor,
-    spatial_size: tl.tensor,
+    extent: tl.tuple,
     per_element: tl.tensor,
-    GROUPS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SUBTILES: tl.tuple,
+    TILE: tl.tuple,
     INDEX: tl.constexpr,
 ) -> None:
     COMPUTE: tl.constexpr = eps.dtype
-    group, channel, columns = tile_indices(tl.program_id(0).to(INDEX) * GROUPS, GROUPS, CHANNELS, COLUMNS, SUBTILES)
-    present = (group < groups) & (channel < channels)
-    masks = subtile_masks(present, columns, spatial_size, SUBTILES)
-    values = [tl.load(x[0] + offsets(x, (group, channel, columns[i])), masks[i], 0).to(COMPUTE) for i in SUBTILES]
+    REFINE: tl.constexpr = x[0].dtype.element_ty == COMPUTE
+    group, channel, columns = tile_indices(tl.program_id(0).to(INDEX) * TILE.groups, TILE)
+    present = (group < groups) & (channel < extent.channels)
+    masks = subtile_masks(present, columns, extent.spatial_size, TILE.subtiles)
+    values = [tl.load(x[0] + offsets(x, (group, channel, columns[i])), masks[i], 0).to(COMPUTE) for i in TILE.subtiles]
     values, mean, variance, rstd = standardise(
-        values, masks, channels * spatial_size, per_element, eps, SUBTILES, True, x[0].dtype.element_ty == COMPUTE
+        values,
+        masks,
+        extent.channels * extent.spatial_size,
+        per_element,
+        eps,
+        TILE.subtiles,
+        CENTRE=True,
+        REFINE=REFINE,
     )
     weights = channel_weights(weight, group, channel, present, COMPUTE)
     if bias is not None:
         biases = channel_weights(bias, group, channel, present, COMPUTE)
-    for i in tl.static_range(len(SUBTILES)):
+    for i in tl.static_range(len(TILE.subtiles)):
         value = values[i] * weights
         if bias is not None:
             value += biases
@@ -58,7 +59,7 @@ def normalise_groups(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: Scalar,
-    statistics: tuple[Any, ...],
+    statistics: Statistics,
     y: Tensor,
 ) -> None:
     compute = compute_type(x.dtype)
@@ -66,10 +67,19 @@ def normalise_groups(
     index = index_type(x, weight or x, bias or x)
     tile = group_tile(shape.channels, shape.spatial_size, x.dtype.itemsize, 1)
     if tile is None:
-        matrices = as_matrix(shape.grouped(x), 2), as_matrix(shape.grouped(y), 2)
-        parameters = shape.parameter(weight), shape.parameter(bias)
-        arguments = *matrices, *parameters, statistics, eps.passed_as(compute)
-        normalise_split_rows(plan, arguments, NO_EPILOGUE, groups, width, index, shape.spatial_size)
+        normalise_split_rows(
+            plan,
+            x=as_matrix(shape.grouped(x), 2),
+            y=as_matrix(shape.grouped(y), 2),
+            weight=shape.parameter(weight),
+            bias=shape.parameter(bias),
+            statistics=statistics,
+            eps=eps.passed_as(compute),
+            rows=groups,
+            width=width,
+            index=index,
+            spatial_size=shape.spatial_size,
+        )
         return
     if cdiv(groups, tile.groups) > plan.device.max_programs:
         across = tile.channels * tile.columns * tile.subtiles
@@ -77,8 +87,16 @@ def normalise_groups(
     plan.launch(
         group_forward,
         cdiv(groups, tile.groups),
-        *(shape.operand(x), shape.operand(y), shape.parameter(weight), shape.parameter(bias)),
-        *(statistics, eps.passed_as(compute), integer(groups), *shape.extent(x.vector), real(1 / width, compute)),
-        *(*tile.constants(), index),
+        x=shape.operand(x),
+        y=shape.operand(y),
+        weight=shape.parameter(weight),
+        bias=shape.parameter(bias),
+        statistics=statistics,
+        eps=eps.passed_as(compute),
+        groups=integer(groups),
+        extent=shape.extent(x.vector),
+        per_element=real(1 / width, compute),
+        TILE=tile.constants(),
+        INDEX=index,
         threads=tile.threads,
     )

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...core.addressing import cdiv, dims_of, merge, offsets, operand, power_of_two, vector_within
 from ...core.language import jit, tl
-from ...core.plan import VECTOR_BYTES, Operand, Tensor, cached, integer
+from ...core.plan import VECTOR_BYTES, Number, Operand, Tensor, cached, integer
 
 
 @jit
-def tile_indices(
-    first: tl.tensor, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, SUBTILES: tl.tuple
-) -> tl.tuple:
+def tile_indices(first: tl.tensor, TILE: tl.tuple) -> tl.tuple:
     """The groups, the channels, and the columns of each subtile. A channel is cut up as a row is in engines/rows.py."""
-    group = first + tl.arange(0, GROUPS)[:, None, None]
-    channel = tl.arange(0, CHANNELS)[None, :, None].to(first.dtype)
-    return group, channel, [i * COLUMNS + tl.arange(0, COLUMNS)[None, None, :].to(first.dtype) for i in SUBTILES]
+    group = first + tl.arange(0, TILE.groups)[:, None, None]
+    channel = tl.arange(0, TILE.channels)[None, :, None].to(first.dtype)
+    columns = [i * TILE.columns + tl.arange(0, TILE.columns)[None, None, :].to(first.dtype) for i in TILE.subtiles]
+    return group, channel, columns
 
 
 @jit
@@ -50,6 +49,13 @@ def channel_weights(
         return tl.load(weight[0] + offsets(weight, (group, channel)), present, 0).to(COMPUTE)
 
 
+class GroupExtent(NamedTuple):
+    """A group, or one split of it, as a kernel takes its sizes."""
+
+    channels: Number
+    spatial_size: Number
+
+
 class GroupShape(NamedTuple):
     """Statistics are taken over each group of each sample. Instance norm has one sample, and one channel a group."""
 
@@ -79,14 +85,24 @@ class GroupShape(NamedTuple):
         groups = merge([(self.groups, self.channels * stride), (self.samples, 0)])
         return operand(tensor, groups, merge([(self.channels, stride)]) or ((1, 0),))
 
-    def extent(self, vector: int) -> tuple[Any, ...]:
-        return integer(self.channels, vector if self.spatial_size == 1 else 1), integer(
-            self.spatial_size, vector_within(self.spatial_size, vector)
+    def extent(self, vector: int) -> GroupExtent:
+        return GroupExtent(
+            integer(self.channels, vector if self.spatial_size == 1 else 1),
+            integer(self.spatial_size, vector_within(self.spatial_size, vector)),
         )
 
 
 def group_shape(x: Tensor, groups: int) -> GroupShape:
     return GroupShape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+
+
+class GroupLayout(NamedTuple):
+    """A tile as a kernel takes it."""
+
+    groups: int
+    channels: int
+    columns: int
+    subtiles: tuple[int, ...]
 
 
 class GroupTile(NamedTuple):
@@ -96,9 +112,9 @@ class GroupTile(NamedTuple):
     threads: int
     subtiles: int = 1
 
-    def constants(self) -> tuple[Any, ...]:
-        """GROUPS, CHANNELS, COLUMNS and SUBTILES."""
-        return self.groups, self.channels, self.columns, tuple(range(self.subtiles))
+    @cached
+    def constants(self) -> GroupLayout:
+        return GroupLayout(self.groups, self.channels, self.columns, tuple(range(self.subtiles)))
 
 
 @cached

@@ -26,6 +26,7 @@ from ...engines.rows import (
     SECTOR_BYTES,
     Epilogue,
     RowTile,
+    Subtile,
     can_stage,
     column_subtiles,
     first_row,
@@ -41,16 +42,13 @@ from ...engines.rows import (
     staged,
     store_subtile,
 )
+from .backward_inputs import BackwardInputs
 from .split_row_backward import sum_gradients
 
 
 @jit
 def row_norm_backward(
-    grad: tl.tuple,
-    x: tl.tuple,
-    weight: tl.tuple,
-    means: tl.tuple,
-    rstds: tl.tuple,
+    inputs: tl.tuple,
     bias: tl.tuple,
     epilogue: tl.tuple,
     EPILOGUE: tl.constexpr,
@@ -61,63 +59,65 @@ def row_norm_backward(
     rows: tl.tensor,
     width: tl.tensor,
     per_column: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SUBTILES: tl.tuple,
-    PEEL: tl.constexpr,
-    STAGES: tl.constexpr,
+    TILE: tl.tuple,
     SPLIT: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
+    """With SPLIT, a program keeps to one tile's width of the columns, and `row_sums` come from the first pass."""
     COMPUTE: tl.constexpr = per_column.dtype
-    splits = tl.cdiv(width, COLUMNS) if SPLIT else 1
+    PEEL: tl.constexpr = TILE.peel
+    splits = tl.cdiv(width, TILE.columns) if SPLIT else 1
     program = tl.program_id(0).to(INDEX) // splits
-    step = tl.num_programs(0).to(INDEX) // splits * ROWS
-    offset = tl.program_id(0).to(INDEX) % splits * COLUMNS if SPLIT else 0
+    step = tl.num_programs(0).to(INDEX) // splits * TILE.rows
+    offset = tl.program_id(0).to(INDEX) % splits * TILE.columns if SPLIT else 0
     if SPLIT:
-        column = offset + tl.arange(0, COLUMNS)[None, :]
-        subtiles = ((column, column < width),)
+        column = offset + tl.arange(0, TILE.columns)[None, :]
+        subtiles = (Subtile(column, column < width),)
     else:
-        subtiles = column_subtiles(program, width, COLUMNS, SUBTILES, PEEL)
-    if weight is not None:
-        weights = [load_vector(weight, subtile[0], subtile[1], COMPUTE) for subtile in subtiles]
+        subtiles = column_subtiles(program, width, TILE.columns, TILE.subtiles, PEEL)
+    if inputs.weight is not None:
+        weights = [load_vector(inputs.weight, subtile.column, subtile.mask, COMPUTE) for subtile in subtiles]
     if bias is not None:
-        biases = [load_vector(bias, subtile[0], subtile[1], COMPUTE) for subtile in subtiles]
-    d_weight = [tl.zeros((ROWS, subtile[0].shape[1]), COMPUTE) for subtile in subtiles]
-    d_bias = [tl.zeros((ROWS, subtile[0].shape[1]), COMPUTE) for subtile in subtiles]
-    start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
-    grad_remainder = load_remainder(grad, start + spread, rows, subtiles, PEEL)
-    x_remainder = load_remainder(x, start + spread, rows, subtiles, PEEL)
+        biases = [load_vector(bias, subtile.column, subtile.mask, COMPUTE) for subtile in subtiles]
+    d_weight = [tl.zeros((TILE.rows, subtile.column.shape[1]), COMPUTE) for subtile in subtiles]
+    d_bias = [tl.zeros((TILE.rows, subtile.column.shape[1]), COMPUTE) for subtile in subtiles]
+    start, spread = first_row(program, TILE.rows, PEEL), tl.arange(0, TILE.rows)[:, None] * PEEL
+    grad_remainder = load_remainder(inputs.grad, start + spread, rows, subtiles, PEEL)
+    x_remainder = load_remainder(inputs.x, start + spread, rows, subtiles, PEEL)
 
-    for first in tl.range(start, rows, step, num_stages=STAGES):
+    for first in tl.range(start, rows, step, num_stages=TILE.stages):
         row = first + spread
         live = row < rows
-        g = load_subtiles(grad, grad_remainder, row, live, subtiles, PEEL, COMPUTE)
-        n = load_subtiles(x, x_remainder, row, live, subtiles, PEEL, COMPUTE)
-        grad_remainder = load_remainder(grad, row + step, rows, subtiles, PEEL)
-        x_remainder = load_remainder(x, row + step, rows, subtiles, PEEL)
-        if means is not None:
-            mean = load_vector(means, row, live, COMPUTE)
+        g = load_subtiles(inputs.grad, grad_remainder, row, live, subtiles, PEEL, COMPUTE)
+        n = load_subtiles(inputs.x, x_remainder, row, live, subtiles, PEEL, COMPUTE)
+        grad_remainder = load_remainder(inputs.grad, row + step, rows, subtiles, PEEL)
+        x_remainder = load_remainder(inputs.x, row + step, rows, subtiles, PEEL)
+        if inputs.means is not None:
+            mean = load_vector(inputs.means, row, live, COMPUTE)
             n = [value - mean for value in n]
-        rstd = load_vector(rstds, row, live, COMPUTE)
+        rstd = load_vector(inputs.rstds, row, live, COMPUTE)
         n = [value * rstd for value in n]
         if EPILOGUE is not None:
-            y = n if weight is None else [n[i] * weights[i] for i in SUBTILES]
-            y = y if bias is None else [y[i] + biases[i] for i in SUBTILES]
+            y = n if inputs.weight is None else [n[i] * weights[i] for i in TILE.subtiles]
+            y = y if bias is None else [y[i] + biases[i] for i in TILE.subtiles]
+            columns, masks = [subtile.column for subtile in subtiles], [subtile.mask for subtile in subtiles]
             g = [
-                EPILOGUE(epilogue, g[i], y[i], row, live, offset + i * COLUMNS, subtiles[i][0], subtiles[i][1])
-                for i in SUBTILES
+                EPILOGUE(epilogue, g[i], y[i], row, live, offset + i * TILE.columns, columns[i], masks[i])
+                for i in TILE.subtiles
             ]
         if weight_partials is not None:
-            d_weight = [d_weight[i] + g[i] * n[i] for i in SUBTILES]
+            d_weight = [d_weight[i] + g[i] * n[i] for i in TILE.subtiles]
         if bias_partials is not None:
-            d_bias = [d_bias[i] + g[i] for i in SUBTILES]
+            d_bias = [d_bias[i] + g[i] for i in TILE.subtiles]
         if d_x is not None:
-            if weight is not None:
-                g = [g[i] * weights[i] for i in SUBTILES]
-            grad_dot = tl.load(row_sums + 2 * row + 1, live, 0) if SPLIT else row_sum([g[i] * n[i] for i in SUBTILES])
+            if inputs.weight is not None:
+                g = [g[i] * weights[i] for i in TILE.subtiles]
+            if SPLIT:
+                grad_dot = tl.load(row_sums + 2 * row + 1, live, 0)
+            else:
+                grad_dot = row_sum([g[i] * n[i] for i in TILE.subtiles])
             grad_dot *= per_column
-            if means is not None:
+            if inputs.means is not None:
                 grad_sum = (tl.load(row_sums + 2 * row, live, 0) if SPLIT else row_sum(g)) * per_column
                 g = [value - grad_sum for value in g]
             for i in tl.static_range(len(subtiles)):
@@ -190,7 +190,9 @@ def row_norm_gradients(
     elif d_x and needs_staging(grad, axis, tile.rows) and can_stage(grad, d_x):
         grad = staged(plan, grad, d_x)
     index = index_type(grad, x, means or x, rstds, weight or x, bias or x, *epilogue.tensors)
-    inputs = as_matrix(grad, axis), as_matrix(x, axis), as_vector(weight), as_vector(means), as_vector(rstds)
+    inputs = BackwardInputs(
+        as_matrix(grad, axis), as_matrix(x, axis), as_vector(weight), as_vector(means), as_vector(rstds)
+    )
 
     row_sums = None
     if splits > 1 and d_x:
@@ -205,11 +207,20 @@ def row_norm_gradients(
     plan.launch(
         row_norm_backward,
         programs * splits,
-        *inputs,
-        *(as_vector(bias), epilogue.arguments, epilogue.function, row_sums),
-        *(d_x and as_matrix(d_x, axis), d_weight and partials[0], d_bias and partials[-1]),
-        *(row_count(rows, axis, x, grad), integer(width, x.vector), real(1 / width, compute)),
-        *(*tile.constants(peeled), splits > 1, index),
+        inputs=inputs,
+        bias=as_vector(bias),
+        epilogue=epilogue.arguments,
+        EPILOGUE=epilogue.function,
+        row_sums=row_sums,
+        d_x=d_x and as_matrix(d_x, axis),
+        weight_partials=d_weight and partials[0],
+        bias_partials=d_bias and partials[-1],
+        rows=row_count(rows, x.vector, is_columnar(x, axis) or is_columnar(grad, axis)),
+        width=integer(width, x.vector),
+        per_column=real(1 / width, compute),
+        TILE=tile.constants(peeled),
+        SPLIT=splits > 1,
+        INDEX=index,
         threads=tile.threads,
         # With one column, h - mean(h) must be zero, not the rounding error of h that a fused product would leave.
         fuse_multiply_add=width > 1,

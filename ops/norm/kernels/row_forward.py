@@ -8,7 +8,7 @@ from ...core.addressing import as_matrix, as_vector, cdiv, index_type, power_of_
 from ...core.dtypes import compute_type
 from ...core.language import jit, tl
 from ...core.plan import VECTOR_BYTES, Device, Number, Plan, ScalarArgument, Tensor, cached, integer, real
-from ...engines.moments import record, standardise
+from ...engines.moments import Statistics, record, standardise
 from ...engines.rows import (
     NO_EPILOGUE,
     SECTOR_BYTES,
@@ -44,44 +44,42 @@ def row_norm(
     rows: tl.tensor,
     width: tl.tensor,
     per_column: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SUBTILES: tl.tuple,
-    PEEL: tl.constexpr,
-    STAGES: tl.constexpr,
+    TILE: tl.tuple,
     INDEX: tl.constexpr,
 ) -> None:
     COMPUTE: tl.constexpr = eps.dtype
-    CENTRE: tl.constexpr = statistics[0] is not None
+    PEEL: tl.constexpr = TILE.peel
+    CENTRE: tl.constexpr = statistics.means is not None
     REFINE: tl.constexpr = x[0].dtype.element_ty == COMPUTE
     # A program that loops keeps the parameters in registers. One that does not has better uses for those.
-    KEEP: tl.constexpr = STAGES > 1
-    program, step = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX) * ROWS
-    subtiles = column_subtiles(program, width, COLUMNS, SUBTILES, PEEL)
+    KEEP: tl.constexpr = TILE.stages > 1
+    program, step = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX) * TILE.rows
+    subtiles = column_subtiles(program, width, TILE.columns, TILE.subtiles, PEEL)
     if KEEP and weight is not None:
-        weights = [load_vector(weight, subtile[0], subtile[1], COMPUTE) for subtile in subtiles]
+        weights = [load_vector(weight, subtile.column, subtile.mask, COMPUTE) for subtile in subtiles]
     if KEEP and bias is not None:
-        biases = [load_vector(bias, subtile[0], subtile[1], COMPUTE) for subtile in subtiles]
-    start, spread = first_row(program, ROWS, PEEL), tl.arange(0, ROWS)[:, None] * PEEL
+        biases = [load_vector(bias, subtile.column, subtile.mask, COMPUTE) for subtile in subtiles]
+    start, spread = first_row(program, TILE.rows, PEEL), tl.arange(0, TILE.rows)[:, None] * PEEL
     remainder = load_remainder(x, start + spread, rows, subtiles, PEEL)
 
-    for first in tl.range(start, rows, step, num_stages=STAGES):
+    for first in tl.range(start, rows, step, num_stages=TILE.stages):
         row = first + spread
         live = row < rows
         values = load_subtiles(x, remainder, row, live, subtiles, PEEL, COMPUTE)
         remainder = load_remainder(x, row + step, rows, subtiles, PEEL)
         if EPILOGUE is not None:
             factors = [
-                EPILOGUE(epilogue, row, live, i * COLUMNS, subtiles[i][0], subtiles[i][1], COMPUTE) for i in SUBTILES
+                EPILOGUE(epilogue, row, live, i * TILE.columns, subtiles[i].column, subtiles[i].mask, COMPUTE)
+                for i in TILE.subtiles
             ]
-        masks = [subtile[1] for subtile in subtiles]
-        values, mean, variance, rstd = standardise(values, masks, width, per_column, eps, SUBTILES, CENTRE, REFINE)
+        masks = [subtile.mask for subtile in subtiles]
+        values, mean, variance, rstd = standardise(values, masks, width, per_column, eps, TILE.subtiles, CENTRE, REFINE)
         for i in tl.static_range(len(subtiles)):
             value = values[i]
             if weight is not None:
-                value *= weights[i] if KEEP else load_vector(weight, subtiles[i][0], subtiles[i][1], COMPUTE)
+                value *= weights[i] if KEEP else load_vector(weight, subtiles[i].column, subtiles[i].mask, COMPUTE)
             if bias is not None:
-                value += biases[i] if KEEP else load_vector(bias, subtiles[i][0], subtiles[i][1], COMPUTE)
+                value += biases[i] if KEEP else load_vector(bias, subtiles[i].column, subtiles[i].mask, COMPUTE)
             if EPILOGUE is not None:
                 value *= factors[i]
             store_subtile(y, value, row, live, subtiles, i, PEEL)
@@ -134,26 +132,42 @@ def normalise_rows(
     device, has_epilogue = plan.device, epilogue is not NO_EPILOGUE
     rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
     peeled = 1 if has_epilogue else peel_of(width, [x, y])
-    tile = forward_tile(
-        device, max(width, epilogue.least_width), x.dtype.itemsize, peeled, is_columnar(x, axis), has_epilogue
-    )
+    columnar = is_columnar(x, axis)
+    tile = forward_tile(device, max(width, epilogue.least_width), x.dtype.itemsize, peeled, columnar, has_epilogue)
     if needs_staging(x, axis, tile.rows if tile else 1) and can_stage(x, y):
-        x = staged(plan, x, y)
+        x, columnar = staged(plan, x, y), False  # the copy is contiguous
     index = index_type(x, weight or x, bias or x, *epilogue.tensors)
-    statistics = means, rstds, None, None
-    arguments = as_matrix(x, axis), as_matrix(y, axis), as_vector(weight), as_vector(bias), statistics, eps
+    statistics = Statistics(means, rstds)
     if tile is None:
-        normalise_split_rows(plan, arguments, epilogue, rows, width, index)
+        normalise_split_rows(
+            plan,
+            x=as_matrix(x, axis),
+            y=as_matrix(y, axis),
+            weight=as_vector(weight),
+            bias=as_vector(bias),
+            statistics=statistics,
+            eps=eps,
+            rows=rows,
+            width=width,
+            index=index,
+            epilogue=epilogue,
+        )
         return
     plan.launch(
         row_norm,
         min(tile.programs(device, rows, peeled), max(peeled, device.max_programs // peeled * peeled)),
-        *arguments,
-        *epilogue[:2],
-        row_count(rows, axis, x),
-        integer(width, x.vector),
-        real(1 / width, compute_type(x.dtype)),
-        *tile.constants(peeled),
-        index,
+        x=as_matrix(x, axis),
+        y=as_matrix(y, axis),
+        weight=as_vector(weight),
+        bias=as_vector(bias),
+        statistics=statistics,
+        eps=eps,
+        epilogue=epilogue.arguments,
+        EPILOGUE=epilogue.function,
+        rows=row_count(rows, x.vector, columnar),
+        width=integer(width, x.vector),
+        per_column=real(1 / width, compute_type(x.dtype)),
+        TILE=tile.constants(peeled),
+        INDEX=index,
         threads=tile.threads,
     )

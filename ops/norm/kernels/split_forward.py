@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from ...core.addressing import cdiv, locate, offsets
 from ...core.dtypes import convert
 from ...core.language import jit, tl
-from ...core.plan import Plan, integer
-from ...engines.moments import inverse_deviation, pooled, record, streamed
+from ...core.plan import Number, Operand, Plan, ScalarArgument, integer
+from ...engines.moments import Statistics, inverse_deviation, pooled, record, streamed
 from ...engines.rows import NO_EPILOGUE, Epilogue
 from ...engines.split_rows import SplitTile, allocate_workspace, exchange, nothing_known
+
+
+class SplitLayout(NamedTuple):
+    """A tile as `split_norm` takes it."""
+
+    lanes: int
+    subtiles: tuple[int, ...]
+    """A step of the first reading takes these, of `lanes` columns each."""
+    columns: int
+    """In a step of the second reading."""
+    slots: int
 
 
 @jit
@@ -56,30 +67,29 @@ def split_norm(
     width: tl.tensor,
     length: tl.tensor,
     spatial_size: tl.tensor,
-    LANES: tl.constexpr,
-    SUBTILES: tl.tuple,
-    COLUMNS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    TILE: tl.tuple,
     LONG_CHANNELS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program for each split of a row, of this `length`. Without a `workspace`, that is the whole row."""
     COMPUTE: tl.constexpr = eps.dtype
-    CENTRE: tl.constexpr = statistics[0] is not None
+    COLUMNS: tl.constexpr = TILE.columns
+    CENTRE: tl.constexpr = statistics.means is not None
     splits = tl.cdiv(width, length).to(tl.int32)
     row, own = (tl.program_id(0) // splits).to(INDEX), tl.program_id(0) % splits
     if workspace is None:
-        mean, variance = streamed(x, row, 0, width, LANES, SUBTILES, CENTRE, COMPUTE)
+        mean, variance = streamed(x, row, 0, width, TILE.lanes, TILE.subtiles, CENTRE, COMPUTE)
     else:
-        split, known = own, nothing_known(workspace, splits, SLOTS)
+        split, known = own, nothing_known(workspace, splits, TILE.slots)
         while split < splits:
             skipped = split.to(INDEX) * length
             count = tl.minimum(length, width - skipped)
-            centre, spread = streamed(x, row, skipped, count, LANES, SUBTILES, CENTRE, COMPUTE)
+            centre, spread = streamed(x, row, skipped, count, TILE.lanes, TILE.subtiles, CENTRE, COMPUTE)
             split, known = exchange(workspace, known, row, splits, own, split, centre, spread * count)
-        slot = tl.arange(0, SLOTS).to(INDEX)
+        slot = tl.arange(0, TILE.slots).to(INDEX)
         counts = tl.where(slot < splits, tl.minimum(length, width - slot * length), 0).to(COMPUTE)
-        mean, variance = pooled(counts, known[0].to(COMPUTE, bitcast=True), known[1].to(COMPUTE, bitcast=True), width)
+        means, squares = [words.to(COMPUTE, bitcast=True) for words in known]
+        mean, variance = pooled(counts, means, squares, width)
     rstd = inverse_deviation(variance, eps)
     record(statistics, row, own == 0, mean, variance, rstd)
 
@@ -114,17 +124,23 @@ def split_tile(width: int, itemsize: int) -> SplitTile:
 
 def normalise_split_rows(
     plan: Plan,
-    arguments: tuple[Any, ...],
-    epilogue: Epilogue,
+    *,
+    x: Operand,
+    y: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    statistics: Statistics,
+    eps: ScalarArgument | Number,
     rows: int,
     width: int,
     index: torch.dtype,
+    epilogue: Epilogue = NO_EPILOGUE,
     spatial_size: int = 0,
 ) -> None:
-    """`arguments` are those of `split_norm` up to `eps`. Only a group norm has a `spatial_size`."""
-    device, x = plan.device, arguments[0].tensor
-    tile = split_tile(width, x.dtype.itemsize)
-    lanes = tile.threads * x.vector
+    """Only a group norm has a `spatial_size`."""
+    device, vector = plan.device, x.tensor.vector
+    tile = split_tile(width, x.tensor.dtype.itemsize)
+    lanes = tile.threads * vector
     columns = lanes * tile.vectors
     length = columns * max(tile.steps, cdiv(width, columns * tile.most_splits(device, rows)))
     splits = cdiv(width, length)
@@ -133,19 +149,20 @@ def normalise_split_rows(
     plan.launch(
         split_norm,
         rows * splits,
-        *(*arguments, *epilogue[:2], allocate_workspace(plan, x, rows, splits)),
-        *(
-            integer(width, x.vector),
-            integer(length, x.vector),
-            integer(spatial_size, x.vector) if spatial_size else None,
-        ),
-        *(
-            lanes,
-            tuple(range(tile.vectors)),
-            columns,
-            tile.slots(device),
-            spatial_size >= columns,
-            index,
-        ),
+        x=x,
+        y=y,
+        weight=weight,
+        bias=bias,
+        statistics=statistics,
+        eps=eps,
+        epilogue=epilogue.arguments,
+        EPILOGUE=epilogue.function,
+        workspace=allocate_workspace(plan, x.tensor, rows, splits),
+        width=integer(width, vector),
+        length=integer(length, vector),
+        spatial_size=integer(spatial_size, vector) if spatial_size else None,
+        TILE=SplitLayout(lanes, tuple(range(tile.vectors)), columns, tile.slots(device)),
+        LONG_CHANNELS=spatial_size >= columns,
+        INDEX=index,
         threads=tile.threads,
     )

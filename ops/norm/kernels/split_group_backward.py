@@ -5,7 +5,7 @@ A split of a group is some of its channels, and a chunk of their spatial positio
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -16,23 +16,47 @@ from ...core.plan import Plan, Tensor, integer, real
 from ...engines.partial_sums import allocate_partials, sum_partials
 from ...engines.rows import load_vector
 from ...engines.split_rows import SplitTile, allocate_workspace, exchange, nothing_known
-from .groups import GroupShape, channel_weights, pivot_of
+from .backward_inputs import BackwardInputs
+from .groups import GroupExtent, GroupShape, channel_weights, pivot_of
+
+
+class Partials(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class SplitGroupLayout(NamedTuple):
+    """A tile as `split_group_backward` takes it."""
+
+    channels: int
+    lanes: int
+    subtiles: tuple[int, ...]
+    """A step takes these, of `lanes` columns each."""
+    slots: int
 
 
 @jit
-def _bounds(split: tl.tensor, extent: tl.tuple) -> tl.tuple:
+def _bounds(split: tl.tensor, extent: tl.tuple, split_extent: tl.tuple) -> tl.tuple:
     """The split's first and last channel, and its first and last column. The last ones are exclusive."""
-    channels, spatial_size, span, length = extent
+    channels, spatial_size = extent
+    span, length = split_extent
     chunks = tl.cdiv(spatial_size, length)
     channel, column = split // chunks * span, split % chunks * length
     return channel, tl.minimum(channel + span, channels), column, tl.minimum(column + length, spatial_size)
 
 
 @jit
+def _load_and_keep(
+    source: tl.tuple, row: tl.tensor, channel: tl.tensor, column: tl.tensor, present: tl.tensor, spatial_size: tl.tensor
+) -> tl.tensor:
+    """The first reading asks the cache to keep what it loads for the second."""
+    pointers = source[0] + offsets(source, (row, channel, column))
+    return tl.load(pointers, present & (column < spatial_size), 0, eviction_policy="evict_last")
+
+
+@jit
 def _measure(
-    grad: tl.tuple,
-    x: tl.tuple,
-    weight: tl.tuple,
+    inputs: tl.tuple,
     partials: tl.tuple,
     mean: tl.tensor,
     rstd: tl.tensor,
@@ -40,48 +64,36 @@ def _measure(
     groups: tl.tensor,
     split: tl.tensor,
     extent: tl.tuple,
-    CHANNELS: tl.constexpr,
-    LANES: tl.constexpr,
-    SUBTILES: tl.tuple,
+    split_extent: tl.tuple,
+    TILE: tl.tuple,
 ) -> tl.tuple:
     """Stores the split's G and S for each channel, and returns sum(weight * G) and sum(weight * S)."""
     COMPUTE: tl.constexpr = rstd.dtype
-    first_channel, last_channel, start, stop = _bounds(split.to(row.dtype), extent)
-    channels, spatial_size, _, length = extent
+    first_channel, last_channel, start, stop = _bounds(split.to(row.dtype), extent, split_extent)
+    channels, spatial_size = extent
+    length = split_extent.spatial_size
     place = ((row // groups * tl.cdiv(spatial_size, length) + start // length) * groups + row % groups) * channels
     pivot = pivot_of(mean, rstd)
-    grad_sums, grad_dots = tl.zeros((CHANNELS, 1), COMPUTE), tl.zeros((CHANNELS, 1), COMPUTE)
-    for base in range(first_channel, last_channel, CHANNELS):
-        channel = base + tl.arange(0, CHANNELS)[:, None].to(row.dtype)
+    grad_sums, grad_dots = tl.zeros((TILE.channels, 1), COMPUTE), tl.zeros((TILE.channels, 1), COMPUTE)
+    for base in range(first_channel, last_channel, TILE.channels):
+        channel = base + tl.arange(0, TILE.channels)[:, None].to(row.dtype)
         present = channel < channels
-        weights = channel_weights(weight, row % groups, channel, present, COMPUTE)
-        grad_sum, grad_dot = tl.zeros((CHANNELS, LANES), COMPUTE), tl.zeros((CHANNELS, LANES), COMPUTE)
-        for first in range(start, stop, LANES * len(SUBTILES)):
-            columns = [first + i * LANES + tl.arange(0, LANES)[None, :].to(row.dtype) for i in SUBTILES]
-            g = [
-                tl.load(
-                    grad[0] + offsets(grad, (row, channel, c)),
-                    present & (c < spatial_size),
-                    0,
-                    eviction_policy="evict_last",
-                )
-                for c in columns
-            ]
-            values = [
-                tl.load(
-                    x[0] + offsets(x, (row, channel, c)), present & (c < spatial_size), 0, eviction_policy="evict_last"
-                )
-                for c in columns
-            ]
-            for i in tl.static_range(len(SUBTILES)):
+        weights = channel_weights(inputs.weight, row % groups, channel, present, COMPUTE)
+        grad_sum = tl.zeros((TILE.channels, TILE.lanes), COMPUTE)
+        grad_dot = tl.zeros((TILE.channels, TILE.lanes), COMPUTE)
+        for first in range(start, stop, TILE.lanes * len(TILE.subtiles)):
+            columns = [first + i * TILE.lanes + tl.arange(0, TILE.lanes)[None, :].to(row.dtype) for i in TILE.subtiles]
+            g = [_load_and_keep(inputs.grad, row, channel, column, present, spatial_size) for column in columns]
+            values = [_load_and_keep(inputs.x, row, channel, column, present, spatial_size) for column in columns]
+            for i in tl.static_range(len(TILE.subtiles)):
                 grad_sum += g[i].to(COMPUTE)
                 grad_dot += g[i].to(COMPUTE) * (values[i].to(COMPUTE) - pivot)
         channel_sum = tl.sum(grad_sum, 1, keep_dims=True)
         channel_dot = (tl.sum(grad_dot, 1, keep_dims=True) - (mean - pivot) * channel_sum) * rstd
-        if partials[0] is not None:
-            tl.store(partials[0] + place + channel, convert(channel_dot, partials[0].dtype.element_ty), present)
-        if partials[1] is not None:
-            tl.store(partials[1] + place + channel, convert(channel_sum, partials[1].dtype.element_ty), present)
+        if partials.weight is not None:
+            tl.store(partials.weight + place + channel, convert(channel_dot, partials.weight.dtype.element_ty), present)
+        if partials.bias is not None:
+            tl.store(partials.bias + place + channel, convert(channel_sum, partials.bias.dtype.element_ty), present)
         grad_sums += channel_sum * weights
         grad_dots += channel_dot * weights
     return tl.sum(grad_sums), tl.sum(grad_dots)
@@ -89,57 +101,51 @@ def _measure(
 
 @jit
 def split_group_backward(
-    grad: tl.tuple,
-    x: tl.tuple,
-    weight: tl.tuple,
-    means: tl.tuple,
-    rstds: tl.tuple,
+    inputs: tl.tuple,
     d_x: tl.tuple,
     partials: tl.tuple,
     workspace: tl.tuple,
     groups: tl.tensor,
     splits: tl.tensor,
     extent: tl.tuple,
+    split_extent: tl.tuple,
     per_element: tl.tensor,
-    CHANNELS: tl.constexpr,
-    LANES: tl.constexpr,
-    SUBTILES: tl.tuple,
-    SLOTS: tl.constexpr,
+    TILE: tl.tuple,
     FIXED: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """`partials` are d_weight's and d_bias's. `extent` is a group's channels and HxW, then a split's."""
+    """One program for each split of each group. Without a `workspace`, it needs no sums but its own."""
     COMPUTE: tl.constexpr = per_element.dtype
-    COLUMNS: tl.constexpr = LANES * len(SUBTILES)
+    COLUMNS: tl.constexpr = TILE.lanes * len(TILE.subtiles)
     row, own = (tl.program_id(0) // splits).to(INDEX), tl.program_id(0) % splits
-    mean, rstd = load_vector(means, row, row >= 0, COMPUTE), load_vector(rstds, row, row >= 0, COMPUTE)
+    mean, rstd = load_vector(inputs.means, row, row >= 0, COMPUTE), load_vector(inputs.rstds, row, row >= 0, COMPUTE)
     split, grad_sum, grad_dot = own, tl.zeros((), COMPUTE), tl.zeros((), COMPUTE)
     if workspace is not None:
-        known = nothing_known(workspace, splits, SLOTS)
+        known = nothing_known(workspace, splits, TILE.slots)
     while split < splits:
-        grad_sum, grad_dot = _measure(
-            grad, x, weight, partials, mean, rstd, row, groups, split, extent, CHANNELS, LANES, SUBTILES
-        )
+        grad_sum, grad_dot = _measure(inputs, partials, mean, rstd, row, groups, split, extent, split_extent, TILE)
         if workspace is None:
             split = splits
         else:
             split, known = exchange(workspace, known, row, splits, own, split, grad_sum, grad_dot)
     if workspace is not None:
-        grad_sum, grad_dot = tl.sum(known[0].to(COMPUTE, bitcast=True)), tl.sum(known[1].to(COMPUTE, bitcast=True))
+        grad_sum, grad_dot = [tl.sum(words.to(COMPUTE, bitcast=True)) for words in known]
     if d_x is not None:
-        first_channel, last_channel, start, stop = _bounds(own.to(INDEX), extent)
-        for base in range(first_channel, last_channel, CHANNELS):
-            channel = base + tl.arange(0, CHANNELS)[:, None].to(INDEX)
-            present = channel < extent[0]
-            weights = channel_weights(weight, row % groups, channel, present, COMPUTE)
+        first_channel, last_channel, start, stop = _bounds(own.to(INDEX), extent, split_extent)
+        for base in range(first_channel, last_channel, TILE.channels):
+            channel = base + tl.arange(0, TILE.channels)[:, None].to(INDEX)
+            present = channel < extent.channels
+            weights = channel_weights(inputs.weight, row % groups, channel, present, COMPUTE)
             steps = tl.cdiv(stop - start, COLUMNS)
             for step in range(steps):
                 # Backwards, since the end was read last.
                 column = start + (steps - 1 - step) * COLUMNS + tl.arange(0, COLUMNS)[None, :].to(INDEX)
-                at, mask = (row, channel, column), present & (column < extent[1])
-                h = tl.load(grad[0] + offsets(grad, at), mask, 0, eviction_policy="evict_first").to(COMPUTE) * weights
+                at, mask = (row, channel, column), present & (column < extent.spatial_size)
+                g = tl.load(inputs.grad[0] + offsets(inputs.grad, at), mask, 0, eviction_policy="evict_first")
+                h = g.to(COMPUTE) * weights
                 if not FIXED:
-                    values = tl.load(x[0] + offsets(x, at), mask, 0, eviction_policy="evict_first").to(COMPUTE)
+                    values = tl.load(inputs.x[0] + offsets(inputs.x, at), mask, 0, eviction_policy="evict_first")
+                    values = values.to(COMPUTE)
                     h -= grad_sum * per_element
                     h -= (values - mean) * rstd * (grad_dot * per_element)
                 result = convert(h * rstd, d_x[0].dtype.element_ty)
@@ -155,16 +161,16 @@ def split_tile(count: int, itemsize: int) -> SplitTile:
 
 def split_group_gradients(
     plan: Plan,
-    inputs: tuple[Any, ...],
+    inputs: BackwardInputs,
     shape: GroupShape,
+    d_x: Tensor | None,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
     fixed_statistics: bool,
     index: torch.dtype,
 ) -> None:
-    """`inputs` are the kernel's up to `d_x`."""
     samples, groups, channels, spatial_size = shape
-    device, x, d_x = plan.device, inputs[1].tensor, inputs[5]
+    device, x = plan.device, inputs.x.tensor
     tile = split_tile(channels * spatial_size, x.dtype.itemsize)
     area, most = tile.threads * tile.vectors * x.vector, tile.most_splits(device, samples * groups)
     lanes = min(power_of_two(spatial_size), tile.threads * x.vector)
@@ -180,27 +186,21 @@ def split_group_gradients(
     outputs = [out for out in (d_weight, d_bias) if out]
     partials = allocate_partials(plan, samples * chunks, outputs)
     workspace = allocate_workspace(plan, x, samples * groups, splits) if d_x and not fixed_statistics else None
-    extent = *shape.extent(x.vector), integer(span, x.vector if spatial_size == 1 else 1), integer(length, x.vector)
     plan.launch(
         split_group_backward,
         samples * groups * splits,
-        *(
-            *inputs,
-            (d_weight and partials[0], d_bias and partials[-1]),
-            workspace,
-            integer(groups),
-            integer(splits),
-            extent,
-        ),
-        real(1 / (channels * spatial_size), compute_type(x.dtype)),
-        *(
-            rows,
-            lanes,
-            tuple(range(columns // lanes)),
-            tile.slots(device),
-            fixed_statistics,
-            index,
-        ),
+        inputs=inputs,
+        d_x=d_x and shape.operand(d_x),
+        partials=Partials(weight=d_weight and partials[0], bias=d_bias and partials[-1]),
+        workspace=workspace,
+        groups=integer(groups),
+        splits=integer(splits),
+        extent=shape.extent(x.vector),
+        split_extent=GroupExtent(integer(span, x.vector if spatial_size == 1 else 1), integer(length, x.vector)),
+        per_element=real(1 / (channels * spatial_size), compute_type(x.dtype)),
+        TILE=SplitGroupLayout(rows, lanes, tuple(range(columns // lanes)), tile.slots(device)),
+        FIXED=fixed_statistics,
+        INDEX=index,
         threads=tile.threads,
     )
     sum_partials(plan, partials, outputs)

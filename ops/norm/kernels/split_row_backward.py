@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ...core.addressing import cdiv, offsets
@@ -11,49 +9,45 @@ from ...core.dtypes import compute_type
 from ...core.language import jit, tl
 from ...core.plan import Device, Plan, Tensor, integer
 from ...engines.rows import NO_EPILOGUE, Epilogue, RowTile, load_vector
+from .backward_inputs import BackwardInputs
 
 MAX_SPLITS = 256
 
 
 @jit
 def gradient_sums(
-    grad: tl.tuple,
-    x: tl.tuple,
-    weight: tl.tuple,
-    means: tl.tuple,
-    rstds: tl.tuple,
+    inputs: tl.tuple,
     epilogue: tl.tuple,
     EPILOGUE: tl.constexpr,
     sums: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     length: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    TILE: tl.tuple,
     INDEX: tl.constexpr,
 ) -> None:
+    """One program for each split, of this `length`, of a tile's rows."""
     COMPUTE: tl.constexpr = sums.dtype.element_ty
     # Last rows first, so that the next launch starts on what is still in cache.
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX)
     splits = tl.cdiv(width, length)
-    row, start = program // splits * ROWS + tl.arange(0, ROWS)[:, None], program % splits * length
+    row, start = program // splits * TILE.rows + tl.arange(0, TILE.rows)[:, None], program % splits * length
     live = row < rows
-    grad_sum = tl.zeros((ROWS, COLUMNS), COMPUTE)
-    grad_dot = tl.zeros((ROWS, COLUMNS), COMPUTE)
-    for first in tl.range(start, tl.minimum(start + length, width), COLUMNS, num_stages=STAGES):
-        column = first + tl.arange(0, COLUMNS)[None, :]
+    grad_sum = tl.zeros((TILE.rows, TILE.columns), COMPUTE)
+    grad_dot = tl.zeros((TILE.rows, TILE.columns), COMPUTE)
+    for first in tl.range(start, tl.minimum(start + length, width), TILE.columns, num_stages=TILE.stages):
+        column = first + tl.arange(0, TILE.columns)[None, :]
         mask = column < width
-        h = tl.load(grad[0] + offsets(grad, (row, column)), live & mask, 0).to(COMPUTE)
+        h = tl.load(inputs.grad[0] + offsets(inputs.grad, (row, column)), live & mask, 0).to(COMPUTE)
         if EPILOGUE is not None:
             h = EPILOGUE(epilogue, h, None, row, live, first, column, mask)
-        if weight is not None:
-            h *= load_vector(weight, column, mask, COMPUTE)
+        if inputs.weight is not None:
+            h *= load_vector(inputs.weight, column, mask, COMPUTE)
         grad_sum += h
-        n = tl.load(x[0] + offsets(x, (row, column)), live & mask, 0).to(COMPUTE)
-        if means is not None:
-            n -= load_vector(means, row, live, COMPUTE)
-        grad_dot += h * (n * load_vector(rstds, row, live, COMPUTE))
+        n = tl.load(inputs.x[0] + offsets(inputs.x, (row, column)), live & mask, 0).to(COMPUTE)
+        if inputs.means is not None:
+            n -= load_vector(inputs.means, row, live, COMPUTE)
+        grad_dot += h * (n * load_vector(inputs.rstds, row, live, COMPUTE))
     pair = sums + 2 * (row * splits + program % splits)
     tl.store(pair, tl.sum(grad_sum, 1, keep_dims=True), live)
     tl.store(pair + 1, tl.sum(grad_dot, 1, keep_dims=True), live)
@@ -75,16 +69,28 @@ def _split_length(device: Device, rows: int, width: int, columns: int) -> int:
 
 
 def sum_gradients(
-    plan: Plan, inputs: tuple[Any, ...], rows: int, width: int, index: torch.dtype, epilogue: Epilogue
+    plan: Plan, inputs: BackwardInputs, rows: int, width: int, index: torch.dtype, epilogue: Epilogue
 ) -> Tensor:
-    """`inputs` are the kernel's up to `rstds`. Returns both sums of each split, as (rows, splits, 2)."""
-    x = inputs[1].tensor
+    """Returns both sums of each split, as (rows, splits, 2)."""
+    x = inputs.x.tensor
     tile = row_sums_tile(plan.device, rows, x.dtype.itemsize)
+    if epilogue is not NO_EPILOGUE:
+        tile = tile._replace(stages=1)
     length = _split_length(plan.device, rows, width, tile.columns)
     splits = cdiv(width, length)
     sums = plan.allocate(compute_type(x.dtype), (rows, splits, 2))
-    extent = integer(rows), integer(width, x.vector), integer(length, x.vector)
-    constants = tile.rows, tile.columns, tile.stages if epilogue is NO_EPILOGUE else 1, index
-    programs = cdiv(rows, tile.rows) * splits
-    plan.launch(gradient_sums, programs, *inputs, *epilogue[:2], sums, *extent, *constants, threads=tile.threads)
+    plan.launch(
+        gradient_sums,
+        cdiv(rows, tile.rows) * splits,
+        inputs=inputs,
+        epilogue=epilogue.arguments,
+        EPILOGUE=epilogue.function,
+        sums=sums,
+        rows=integer(rows),
+        width=integer(width, x.vector),
+        length=integer(length, x.vector),
+        TILE=tile.constants(peeled=1),
+        INDEX=index,
+        threads=tile.threads,
+    )
     return sums
