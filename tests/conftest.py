@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an accelerator; skipped when the device is cpu")
     config.addinivalue_line("markers", "edge: a compact set of edge shapes, to run under compute-sanitizer")
+    config.addinivalue_line("markers", "quick: every op and each part of the library once, in under a minute")
     config.addinivalue_line("markers", "fp64: needs fp64 on the device; skipped when the reference is on the CPU")
     name = config.getoption("--device") or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     is_xdist_worker = hasattr(config, "workerinput")

@@ -48,13 +48,14 @@ def saving(name, hits, call, shape, parameters):
     ]
 
 
-def each(cases):
-    """Run the decorated test once for each `case`."""
-    params = [
-        pytest.param(case, id=case.name, marks=[getattr(pytest.mark, m) for m in ("gpu", "edge") if getattr(case, m)])
-        for case in cases
-    ]
-    return pytest.mark.parametrize("case", params)
+def each(cases, quick=()):
+    """Run the decorated test once for each `case`. Those named in `quick` get that mark."""
+
+    def marks(case):
+        flags = {"gpu": case.gpu, "edge": case.edge, "quick": case.name in quick}
+        return [getattr(pytest.mark, name) for name in flags if flags[name]]
+
+    return pytest.mark.parametrize("case", [pytest.param(case, id=case.name, marks=marks(case)) for case in cases])
 
 
 def _run_both_ways(case, args, device, strict):

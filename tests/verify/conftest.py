@@ -11,6 +11,32 @@ from xpu_extension.ops import OPS
 
 pytest.register_assert_rewrite("tests.verify.compare")
 
+# How the ids of the quick tests start, besides the cases that ops/test_cases.py picks. None may start a process.
+QUICK = tuple(
+    f"tests/verify/{start}"
+    for start in [
+        "ops/test_cases.py::test_every_",
+        "ops/test_autograd.py::test_first_and_second_derivatives",
+        "ops/test_op_table.py",
+        "tools/test_dump.py::test_every_op_has_a_typical_call",  # the only way to cuDNN's overloads without a GPU
+        "runtime/test_report.py",
+        "dispatch/test_activation.py",
+        "fusion/test_api.py",
+        "fusion/test_copies.py",
+        "fusion/test_spellings.py::test_channels_",
+        "fusion/test_spellings.py::test_a_gated_mlp_",
+        "stored/",
+    ]
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        launcher = item.callspec.params.get("each_launcher") if hasattr(item, "callspec") else None
+        if item.nodeid.startswith(QUICK) and launcher != "cpp":
+            item.add_marker(pytest.mark.quick)
+
 
 @pytest.fixture(autouse=True)
 def seed():

@@ -19,7 +19,13 @@ def cases_of(overload):
     return [case for case in CASES if overload in case.hits]
 
 
-@each(CASES)
+def quick_cases(overload):
+    """Its first two, and its first edge shape. Those for a GPU count only if it has no other."""
+    cases = [case for case in cases_of(overload) if not case.gpu] or cases_of(overload)[:1]
+    return cases[:2] + [case for case in cases if case.edge][:1]
+
+
+@each(CASES, quick={case.name for overload in OPS for case in quick_cases(overload)})
 def test_matches_native(case, device):
     check(case, device)
 
