@@ -253,7 +253,7 @@ def test_a_child_waits_for_cuda_and_gives_way_to_its_own_run(as_child, run_here,
     waiting[0]()
     assert run.enable.call_args.kwargs["include"] == ["add"]
     out, errors = capsys.readouterr()
-    assert out.count("_children") == 1 and errors.count("xpu_extension") == 1
+    assert out.count("children") == 1 and errors.count("xpu_extension") == 1
 
 
 @pytest.mark.gpu

@@ -142,9 +142,9 @@ def test_norm_multiply_dropout_is_right_in_the_first_and_last_rows(block, device
     assert float(kept[128:].float().mean()) == pytest.approx(1 - ratio, abs=0.005)
     assert len(kept.unique(dim=0)) == len(kept)
 
-    def composed(convert):
+    def expected(convert):
         *leaves, upstream = map(convert, small)
         y = composed(*(leaf.requires_grad_() for leaf in leaves)) * kept.to(upstream.device) / (1 - ratio)
         return y, torch.autograd.grad(y, leaves, upstream)
 
-    assert_accurate(moved(ours), moved(composed(torch.clone)), composed(widened))
+    assert_accurate(moved(ours), moved(expected(torch.clone)), expected(widened))
