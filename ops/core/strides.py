@@ -76,6 +76,13 @@ def channels_last_strides(tensor: Tensor) -> Sequence[int] | None:
     return _packed_strides(shape, order)
 
 
+def suggested_strides(tensor: Tensor, shape: Sequence[int]) -> Sequence[int]:
+    """The packed strides of `shape` in the memory format that the tensor suggests."""
+    if channels_last_strides(tensor):
+        return _packed_strides(shape, _channels_last_order(len(shape)))
+    return contiguous_strides(tuple(shape))
+
+
 def lies_as(tensor: Tensor, strides: Sequence[int]) -> bool:
     """Whether it has these strides in every dimension longer than 1."""
     return tensor.strides == strides or all(
