@@ -9,6 +9,7 @@ from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
 LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "fused": "with fuse", "cold": "ours with a cold cache"}
 LABELS |= {name: peer.label for name, peer in PEERS.items()}
 STEP_COLUMNS = ("ours", "fused", "liger", "compile")
+HEADINGS = {"conv": "Batch norm, pooling, upsampling and padding"}
 NO_GPU = "No GPU: the cases were shrunk and interpreted, so these times mean nothing."
 
 
@@ -54,7 +55,7 @@ def geometric_mean(values: list[float | None]) -> float | None:
 
 
 def heading(group: str) -> str:
-    return group.replace("_", " ").capitalize()
+    return HEADINGS.get(group) or group.replace("_", " ").capitalize()
 
 
 def setting(results: Results) -> str:
