@@ -26,6 +26,7 @@ _intercepting = threading.RLock()
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = vars(torch._C)["_any_requires_grad"]
+is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 without_torch_function = torch._C.DisableTorchFunction
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 has_names: Callable[[torch.Tensor], bool] | None = getattr(torch.Tensor, "has_names", None)
@@ -103,6 +104,16 @@ def has_kernel(namespace: str, name: str, dispatch_key: str) -> bool:
 
 def schema_of(overload: Any) -> torch.FunctionSchema:
     return overload._schema
+
+
+def kernel_caller(overload: Any) -> Callable[..., Any]:
+    """Calls it without a Python frame in between."""
+    return overload._op
+
+
+def plain_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, less the Python that deals with `torch.func` and its tensors."""
+    return super(torch.autograd.Function, function).apply
 
 
 def dispatch_key_of(device_type: str) -> str:

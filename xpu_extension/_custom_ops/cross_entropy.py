@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.dtypes import FLOATS, widened
+from .._base.dtypes import FLOATS, HALVES, widened
 from .._compat.torch_api import needs_decomposed_backward, overload_of
 from .._dispatch.shortcuts import SHORTCUTS, Shortcut
 from .define import define
@@ -120,7 +120,7 @@ _backward = define(
 
 def _loss_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Autocast takes the log-probabilities in the logits' dtype, and the loss in fp32."""
-    return widened(dtype) if torch.is_autocast_enabled(device.type) else dtype
+    return widened(dtype) if dtype in HALVES and torch.is_autocast_enabled(device.type) else dtype
 
 
 def _in_range(target: Tensor, classes: int, ignored: int) -> bool:

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from .._base.errors import warn_once
-from .._compat.torch_api import any_requires_grad, below_autograd, hide_from_dynamo, overload_of
+from .._compat.torch_api import (
+    any_requires_grad,
+    below_autograd,
+    hide_from_dynamo,
+    kernel_caller,
+    overload_of,
+    plain_apply,
+    schema_of,
+)
 from .._dispatch import registration
 from .._runtime.backend import Unavailable, choose_backend
 
@@ -79,24 +87,26 @@ def _with_autograd(op: Any, name: str, save: Save, backward: Backward, different
         ctx.set_materialize_grads(False)
         save(ctx, inputs, output)
 
+    call, has_several = kernel_caller(op), len(schema_of(op).returns) > 1
+
     def forward(ctx: Any, *inputs: Any) -> Any:
         with below_autograd():
-            output = op(*inputs)
-        ctx.set_materialize_grads(False)
+            output = call(*inputs)
         save(ctx, inputs, output)
-        return output[:differentiable] if type(output) is tuple else (output,)
+        if differentiable == 1:
+            return output[0] if has_several else output
+        ctx.set_materialize_grads(False)
+        return output[:differentiable]
 
     def eager(*inputs: Any) -> Tensor:
         if torch.is_grad_enabled() and any_requires_grad(*inputs):
-            return apply(*inputs)[0]
+            return apply(*inputs) if differentiable == 1 else apply(*inputs)[0]
         with below_autograd():
-            output = op(*inputs)
-        return output[0] if type(output) is tuple else output
+            return call(*inputs)[0] if has_several else call(*inputs)
 
     hidden = hide_from_dynamo(lambda ctx, *grads: gradients(ctx, *grads))
     methods = {"forward": staticmethod(forward), "backward": staticmethod(hidden)}
-    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    apply = function.apply
+    apply = plain_apply(type(name.title().replace("_", ""), (torch.autograd.Function,), methods))
     torch.library.register_autograd(op, gradients, setup_context=setup_context, lib=_library)
     return eager
 

@@ -10,10 +10,8 @@ from typing import NamedTuple
 from torch import nn
 
 from .._runtime.selection import Names, nearest
-from .forecast import forecast
 from .forward import FusedForward
 from .installation import STORED_NAME, install, uninstall
-from .patterns import OVERLOADS
 
 
 class Fused(NamedTuple):
@@ -59,6 +57,8 @@ def fuse(model: nn.Module, *, exclude: Names = None) -> Fusions:
         exclude: Patterns to leave alone: "rms_norm", "layer_norm", "tanh_gelu", "quick_gelu", "gated_mlp",
             "group_norm" or "instance_norm". The last two keep a channels_last input channels_last.
     """
+    from .forecast import forecast
+
     _require_module(model)
     excluded = _patterns(exclude)
     found = Fusions()
@@ -93,6 +93,8 @@ def _require_module(model: object) -> None:
 
 
 def _patterns(names: Names) -> tuple[str, ...]:
+    from .patterns import OVERLOADS
+
     given = (
         [] if names is None else list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     )

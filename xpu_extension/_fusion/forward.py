@@ -1,27 +1,34 @@
 """What a fused module has for its forward.
 
 A pickled model refers to `FusedForward` by this module's path, with its two arguments and its method `replicate`. None
-of those may change.
+of those may change. The tracer is imported when it is first needed.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from .._base.dtypes import FLOATS
-from .._compat.torch_api import REPLICATE, checkpoint_of, hide_from_dynamo, is_plain_eager, saved_tensor_hooks
+from .._compat.torch_api import (
+    REPLICATE,
+    checkpoint_of,
+    hide_from_dynamo,
+    is_functorch_wrapper,
+    is_plain_eager,
+    saved_tensor_hooks,
+)
 from .._runtime import blocks
-from .forecast import forecast
 from .installation import STORED_NAME, install, slot_of, unbound_forward, uninstall
-from .patterns import OVERLOADS
-from .program import Program
-from .tracer.graph import Context
+
+if TYPE_CHECKING:
+    from .program import Program
 
 _OF_A_METHOD = "__wrapped__", "__name__", "__code__", "__self__", "__func__"
 _MOST_PROGRAMS = 32
@@ -30,6 +37,12 @@ _MOST_PROGRAMS = 32
 _first_passes: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
 """For each checkpoint, which of the calls in it were fused."""
 _recomputations: weakref.WeakKeyDictionary[Any, Iterator[bool]] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _type_of(device: torch.device) -> str:
+    """`device.type` builds a new string each time."""
+    return device.type
 
 
 class FusedForward:
@@ -65,7 +78,8 @@ class FusedForward:
         """Fused and unfused forwards save different tensors, so a recomputation repeats the first pass's choice."""
         block, hooks = blocks.current(), saved_tensor_hooks()
         if hooks is None:
-            return None if block.backend is None else self._counted(block, module, self._find(module, args, kwargs))
+            found = "" if block.backend is None else self._find(module, args, kwargs)
+            return self._counted(block, module, found) if isinstance(found, str) else found
         checkpoint, is_recomputation = checkpoint_of(hooks)
         choices = [] if checkpoint is None else _first_passes.setdefault(checkpoint, [])
         if is_recomputation:
@@ -87,12 +101,12 @@ class FusedForward:
         x = args[0]
         if type(x) is not Tensor or x.dtype not in FLOATS or x.is_meta or x.is_nested or x.layout is not torch.strided:
             return "not a plain floating-point tensor"
-        if not insist and not is_plain_eager():
+        if not (insist or is_plain_eager()) or is_functorch_wrapper(x):
             return "under a mode or a transform"
         if not insist and module.__dict__.get(STORED_NAME) is not self:
             return ""  # unfused, while something else still wraps this
-        device = x.device
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        device_type = _type_of(device := x.device)
+        autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
         key = x.dtype, x.dim(), device, autocast, torch.is_grad_enabled()
         programs = self._programs.get(key, [])
         for program in programs:
@@ -101,6 +115,8 @@ class FusedForward:
         else:
             if len(programs) >= _MOST_PROGRAMS:
                 return "what its forward reads keeps changing"
+            from .program import Context, Program
+
             program = Program(module, Context(*key), tuple(x.shape), self.excluded)
             self._programs[key] = [program, *programs]
         if not program.patterns:
@@ -113,6 +129,9 @@ class FusedForward:
         if not isinstance(found, str):
             return found
         if found and block.backend is not None:
+            from .forecast import forecast
+            from .patterns import OVERLOADS
+
             if self.patterns is None:  # a copy's
                 self.patterns = forecast(module, self.excluded).patterns
             for overload in {OVERLOADS[pattern] for pattern in self.patterns}:

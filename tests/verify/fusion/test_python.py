@@ -305,7 +305,7 @@ def test_lengths_are_traced_once_and_not_without_end(build, most, device, monkey
     module, traces = build().to(device), []
     assert fuse(module)
     monkeypatch.setattr(forward, "_MOST_PROGRAMS", 4)
-    monkeypatch.setattr(forward, "Program", lambda *args: traces.append(args) or program.Program(*args))
+    monkeypatch.setattr(program, "Program", lambda *args, make=program.Program: traces.append(args) or make(*args))
     for length in [*range(1, 7)] * 2:
         report = run_both_ways(module, rows(device)[:, :length].contiguous())
         assert bool(report.hits) == (most == 1 or length <= most) != bool(report.fallbacks)
