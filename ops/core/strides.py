@@ -76,6 +76,11 @@ def channels_last_strides(tensor: Tensor) -> Sequence[int] | None:
     return _packed_strides(shape, order)
 
 
+def channels_last_packing(shape: Sequence[int]) -> Sequence[int] | None:
+    """The strides of that format, for the ranks that have it."""
+    return _packed_strides(shape, _channels_last_order(len(shape))) if len(shape) in (4, 5) else None
+
+
 def suggested_strides(tensor: Tensor, shape: Sequence[int]) -> Sequence[int]:
     """The packed strides of `shape` in the memory format that the tensor suggests."""
     if channels_last_strides(tensor):

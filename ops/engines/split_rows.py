@@ -30,16 +30,17 @@ class Workspace(NamedTuple):
 
 
 @jit
-def nothing_known(workspace: tl.tuple, splits: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
-    """The first `known` for `exchange`."""
-    words = tl.where(tl.arange(0, SLOTS) < splits, -1, 0).to(workspace.words.dtype.element_ty)
+def nothing_known(workspace: tl.tuple, count: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
+    """The first `known` for `exchange`, where all splits together post `count` of each number."""
+    words = tl.where(tl.arange(0, SLOTS) < count, -1, 0).to(workspace.words.dtype.element_ty)
     return words, words
 
 
 @jit
 def _post(pointer: tl.tensor, value: tl.tensor) -> None:
     """The first to post wins. A later one may have read a split that its owner was overwriting."""
-    word, not_ready = value.to(pointer.dtype.element_ty, bitcast=True), tl.full((), -1, pointer.dtype.element_ty)
+    word = value.to(pointer.dtype.element_ty, bitcast=True)
+    not_ready = tl.full(word.shape, -1, word.dtype)
     tl.atomic_cas(pointer, not_ready, tl.where(word == not_ready, not_ready - 1, word), sem="relaxed")
 
 
@@ -54,21 +55,26 @@ def exchange(
     first: tl.tensor,
     second: tl.tensor,
 ) -> tl.tuple:
-    """Post a split's numbers. Returns the next split to measure, `splits` or more if none, and the words now known."""
+    """Post a split's numbers. Returns the next split to measure, `splits` or more if none, and the words now known.
+
+    `first` and `second` are scalars, or a row of them each.
+    """
     firsts, seconds = known
     SLOTS: tl.constexpr = firsts.shape[0]
     UNCACHED: tl.constexpr = ".cv" if workspace.may_drop_volatile else ""
     slot = tl.arange(0, SLOTS)
-    start = workspace.words + 2 * row * splits
-    _post(start + split, first)
-    _post(start + splits + split, second)
+    WIDTH: tl.constexpr = first.shape[1] if len(first.shape) > 0 else 1
+    start, words = workspace.words + 2 * WIDTH * row * splits, WIDTH * splits
+    own_words = split * WIDTH + tl.arange(0, WIDTH)[None, :] if len(first.shape) > 0 else split
+    _post(start + own_words, first)
+    _post(start + words + own_words, second)
     tl.debug_barrier()  # so that every thread sees those
     polls, missing = tl.where(split == own, workspace.spin_limit, 1), split
     while polls > 0:
         firsts = tl.load(start + slot, firsts == -1, firsts, cache_modifier=UNCACHED, volatile=True)
-        seconds = tl.load(start + splits + slot, seconds == -1, seconds, cache_modifier=UNCACHED, volatile=True)
+        seconds = tl.load(start + words + slot, seconds == -1, seconds, cache_modifier=UNCACHED, volatile=True)
         # Programs that give up together start on different splits.
-        missing = tl.min(tl.where((firsts == -1) | (seconds == -1), slot ^ own, SLOTS)) ^ own
+        missing = tl.min(tl.where((firsts == -1) | (seconds == -1), (slot // WIDTH) ^ own, SLOTS)) ^ own
         polls = tl.where(missing < splits, polls - 1, 0)
     return missing, (firsts, seconds)
 

@@ -22,7 +22,13 @@ def _example(x: MainInput) -> Arguments:
 _EXAMPLE = Example(_example, IMAGES)
 
 
-@register("affine_instance_norm", "instance_norm", namespace="xpu_extension", example=_EXAMPLE)
+@register(
+    "affine_instance_norm",
+    "instance_norm",
+    namespace="xpu_extension",
+    covers="An affine one without running statistics. Any other runs as a batch norm",
+    example=_EXAMPLE,
+)
 def forward(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor, eps: Scalar) -> tuple[Tensor, ...]:
     """The last result is the weight of each channel of each sample."""
     require(len(x.shape) > 2)

@@ -38,6 +38,7 @@ class OpInfo(NamedTuple):
     invalid: Callable = lambda sample: False  # a reference input that PyTorch itself refuses
     skip_error: Callable = lambda sample: False  # an error input that is no error on a copy of its arguments
     errors_reach: bool = True  # False if PyTorch's wrapper refuses every error input before it calls the overload
+    written: Callable = lambda args: ()  # those of the further positional arguments that the op updates
 
     def overload_for(self, sample):
         return self.overload(sample) if callable(self.overload) else self.overload

@@ -18,6 +18,7 @@ from .profiling import Profile, clock, profile_step
 WARM_UPS = 2
 """An optimizer's second step calls other ops than its first."""
 
+_NORMS = {"aten::batch_norm": "batch_norm", "aten::instance_norm": "instance_norm"}
 _CROSS_ENTROPY_PARTS = [
     "aten::_log_softmax",
     "aten::_log_softmax_backward_data",
@@ -71,7 +72,7 @@ def compare(
 
 
 def _by_op(native: Profile, ours: Profile, report: Report) -> tuple[dict[str, OpComparison], dict[str, float]]:
-    rows = _row_names(report)
+    rows = _row_names(report, native)
     calls: Counter[str] = Counter()
     fallbacks: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for overload, count in report.hits.items():
@@ -92,7 +93,7 @@ def _profiled_as(overload: str) -> str:
     return f"{OPS[overload].namespace}::{overload.partition('.')[0]}"
 
 
-def _row_names(report: Report) -> dict[str, str]:
+def _row_names(report: Report, native: Profile) -> dict[str, str]:
     """The row of each name that the profiler may give to an op in the report, on either side."""
     from ..ops import OPS
 
@@ -101,8 +102,9 @@ def _row_names(report: Report) -> dict[str, str]:
     with_forward = {common[overload] for overload, op in OPS.items() if not op.backward}
     labels = {name: name if name in with_forward else f"{name} backward" for name in called}
     # Where two ops share kernels the profiler cannot tell them apart, so one row has both.
-    if any(reason == "batch norm" for _, reason in report.fallbacks):
-        labels["instance_norm"] = "batch_norm + instance_norm" if report.hits["instance_norm"] else "batch_norm"
+    norms = {next((name for name in call.stack if name in _NORMS), None) for call in native.calls} - {None}
+    if "batch_norm" in called and norms:
+        labels["batch_norm"] = labels["instance_norm"] = " + ".join(sorted(_NORMS[str(name)] for name in norms))
     if {"cross_entropy", "log_softmax"} <= called:
         labels["cross_entropy"] = labels["log_softmax"] = "cross_entropy + log_softmax"
     rows = {_profiled_as(overload): labels[name] for overload, name in common.items() if name in called}

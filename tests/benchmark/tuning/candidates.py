@@ -11,6 +11,7 @@ from xpu_extension.ops.engines.rows import RowTile, spanning
 from xpu_extension.ops.engines.split_rows import SplitTile
 from xpu_extension.ops.movement import multi_copy
 from xpu_extension.ops.norm.kernels import (
+    columns,
     group_backward,
     group_forward,
     row_backward,
@@ -172,3 +173,16 @@ def transposing_sweep(case):
 
 def slice_sweep(case):
     return linear_sweep(case, multi_copy, "slice_tile")
+
+
+def column_sweep(case):
+    """A candidate's loads in a step are shared among the operands, so that it stands for both passes."""
+    shapes = [(row, 128, loads, 1) for row in (64, 128, 256) for loads in (4, 8)]
+    shapes += [(128, 64, 8, 1), (64, 256, 8, 1), (128, 256, 8, 1), (128, 512, 4, 1), (128, 128, 4, 3)]
+    divisions = [*((split_bytes, 512) for split_bytes in (2**15, 2**16, 2**17, 0)), (0, 1024)]
+    tiles = [columns.ColumnTile(*shape, *division) for shape in shapes for division in divisions]
+
+    def answer(tile, itemsize, operands):
+        return tile._replace(subtiles=tile.subtiles // operands)
+
+    return Sweep(case, [(columns, "column_tile")], tiles, answer)

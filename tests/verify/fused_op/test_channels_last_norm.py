@@ -1,6 +1,5 @@
 """The group norm behind `fuse` that keeps channels_last."""
 
-import itertools
 import math
 
 import torch.nn.functional as F
@@ -25,6 +24,8 @@ CASES = [
     images("instances", SMALL, 24),
     images("one group", (2, 136, 20, 21), 1, bfloat16),
     images("odd channels, several stretches", (2, 10, 67, 69), 2, edge=True),
+    images("groups wider than a tile", (2, 2100, 2, 3), 2),
+    images("too large for the cache", (1, 8, 170, 201), 2),
     images("volumes", (2, 8, 3, 5, 7), 2),
     images("no parameters", SMALL, 4, weight=None, bias=None),
     images("frozen input", SMALL, 4, x=FROZEN),
@@ -59,11 +60,5 @@ BENCHMARKS = [group_norm_benchmark(*shape) for shape in [(128, 256, 56, 56), (12
 
 def sweeps():
     from tests.benchmark.tuning import candidates
-    from xpu_extension.ops.engines.rows import RowTile
-    from xpu_extension.ops.norm import channels_last_norm
 
-    tiles = [
-        RowTile(8 * vectors * threads // lanes, lanes, threads, stages=stages)
-        for lanes, vectors, threads, stages in itertools.product((64, 128, 256), (1, 2), (128, 256), (1, 3, 4))
-    ]
-    return [candidates.Sweep(case, [(channels_last_norm, "pixel_tile")], tiles) for case in BENCHMARKS]
+    return map(candidates.column_sweep, BENCHMARKS)

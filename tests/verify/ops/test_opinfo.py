@@ -25,7 +25,7 @@ def opinfo(name):
     return next(op for op in op_db if f"{op.name} {op.variant_test_name}".strip() == name)
 
 
-def as_case(op, hits, samples):
+def as_case(op, hits, samples, written=lambda args: ()):
     """A case whose every build takes the next of `samples`."""
 
     def build(device):
@@ -33,7 +33,7 @@ def as_case(op, hits, samples):
         return sample.input, sample.args, sample.kwargs
 
     def call(x, args, kwargs):
-        return op.op(x, *args, **kwargs), kwargs.get("running_mean"), kwargs.get("running_var")
+        return op.op(x, *args, **kwargs), kwargs.get("running_mean"), kwargs.get("running_var"), written(args)
 
     return Case(op.name, hits, call, build)
 
@@ -65,7 +65,7 @@ def test_reference_inputs(row, dtype, device):
             continue  # a complex result
         print(index, sample.summary())
         hits = (row.overload_for(sample),)
-        case = as_case(op, hits, itertools.chain([sample], redraws(op, str(device), dtype, index)))
+        case = as_case(op, hits, itertools.chain([sample], redraws(op, str(device), dtype, index)), row.written)
         if row.empty_if(tensor.numel() == 0 for tensor in tensors):
             check_declined(case, device, "empty tensor", strict=True)
         elif row.invalid(sample):

@@ -9,7 +9,7 @@ from torch import bfloat16, float16, float32, float64, nn
 
 from tests.benchmark.case import EPS, bf16, channel_norm_benchmarks, fp16, fp32
 from tests.benchmark.tuning import shapes
-from tests.verify.compare import Case, check_declined, check_rejected, each, gradients, saving
+from tests.verify.compare import Case, check_rejected, each, gradients, saving
 from tests.verify.inputs import (
     CHANNELS_LAST,
     DENSE,
@@ -52,7 +52,6 @@ def instance(
     bias=DENSE,
     upstream=DENSE,
     cudnn=False,
-    function=F.instance_norm,
     **marks,
 ):
     """Both passes. `running` is None, "update" or "use", and the tensors are options for `Input`, or None.
@@ -62,7 +61,7 @@ def instance(
 
     def call(x, weight, bias, running_mean, running_var, upstream):
         with torch.backends.cudnn.flags(enabled=cudnn):
-            y = function(x, running_mean, running_var, weight, bias, running != "use", 0.3, eps)
+            y = F.instance_norm(x, running_mean, running_var, weight, bias, running != "use", 0.3, eps)
         if not is_enabled():
             # PyTorch's own backward can misread the strided gradient of a single sample.
             upstream = upstream.contiguous()
@@ -71,7 +70,7 @@ def instance(
     weight, bias = (optional_leaf(shape[1:2], dtype, options) for options in (weight, bias))
     statistics = running_statistics(shape[1], weight.dtype if weight else dtype) if running else (None, None)
     args = (optional_leaf(shape, dtype, x), weight, bias, *statistics, Input(shape, dtype, **upstream))
-    if weight and bias and not running and function is F.instance_norm:
+    if weight and bias and not running:
         return Case(f"instance_norm {name}", AFFINE_HITS, call, args, **marks)
     if not cudnn:
         return Case(f"instance_norm {name}", HITS, call, args, **marks)
@@ -212,19 +211,6 @@ def call(name, x, weight=None, running=(None, None)):
 )
 def test_invalid_calls_raise_pytorchs_error(case, device):
     check_rejected(case, device)
-
-
-@each(
-    [
-        instance("of several samples", SMALL, running="update", function=F.batch_norm),
-        instance("in evaluation", SMALL, running="use", function=F.batch_norm),
-        instance("of rank 2", (1, 6), running="use", function=F.batch_norm),
-        instance("channels_last", SAMPLE, x={"order": CHANNELS_LAST}, function=F.batch_norm),
-        instance("of several samples", SMALL, running="update", function=F.batch_norm, cudnn=True),
-    ]
-)
-def test_batch_norm_is_left_to_pytorch(case, device):
-    check_declined(case, device, "batch norm")
 
 
 def test_a_bias_without_a_weight_gets_its_gradient(block, device):
