@@ -40,7 +40,7 @@ def planner(overload: str, *, keyed: Sequence[str] = (), device: str | torch.dev
     It takes an empty `Plan` and the op's arguments in schema order, and returns the results.
 
     Args:
-        overload: Such as "hardswish" or "add.Tensor".
+        overload: Such as "softshrink" or "add.Tensor".
         keyed: Scalar arguments that the planner gets as values, with a plan for each value.
         device: The only type of device to serve it on.
     """
@@ -53,7 +53,7 @@ def function(overload: str, *, device: str | torch.device | None = None) -> Call
     """Serve `overload` with the decorated function, which takes the op's arguments and returns its results.
 
     Args:
-        overload: Such as "hardswish" or "add.Tensor".
+        overload: Such as "softshrink" or "add.Tensor".
         device: The only type of device to serve it on.
     """
     name = resolve_overload(overload)

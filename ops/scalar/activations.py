@@ -1,8 +1,8 @@
-"""The smooth activations, each as a Triton function from (x, a, b) to its value and its derivative.
+"""The smooth activations: the logistic function s, and the forms that are x times a gate.
 
-All are x times a gate. With s the logistic function, the gate of SiLU and of quick-GELU is s(a x). That of tanh-GELU is
-written as s(a x + b x^3), which is cheaper than 1 + tanh and cancels nothing for negative x. GELU's own is the normal
-distribution function. The compiler drops whichever result is not used.
+A form is a Triton function from (x, a, b) to its value and its derivative. The gate of SiLU and of quick-GELU is
+s(a x). That of tanh-GELU is written as s(a x + b x^3), which is cheaper than 1 + tanh and cancels nothing for negative
+x. GELU's own is the normal distribution function. The compiler drops whichever result is not used.
 """
 
 from __future__ import annotations
@@ -11,9 +11,19 @@ from typing import Any
 
 import torch
 
-from ..core.dtypes import HALVES
+from ..core.dtypes import HALVES, divide
 from ..core.language import jit, tl
 from .libdevice import exp
+
+
+@jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return divide(tl.full((), 1, x.dtype), 1 + exp(-x))
+
+
+@jit
+def sigmoid_backward(grad: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return grad * (1 - y) * y
 
 
 @jit

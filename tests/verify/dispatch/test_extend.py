@@ -18,46 +18,46 @@ pytestmark = pytest.mark.usefixtures("each_launcher", "registry")
 
 
 @triton.jit
-def relu6(x):
-    return tl.minimum(tl.maximum(x, 0), 6)
+def shrink(x):
+    return x - tl.minimum(tl.maximum(x, -0.5), 0.5)
 
 
-def plan_relu6(plan, x, low, high):
-    if (low, high) != (0, 6):
-        raise extend.Decline("other limits")
-    return extend.elementwise(plan, relu6, [x], x.dtype)
+def plan_shrink(plan, x, width):
+    if width != 0.5:
+        raise extend.Decline("another width")
+    return extend.elementwise(plan, shrink, [x], x.dtype)
 
 
-def register_relu6(**options):
-    extend.planner("hardtanh", keyed=("min_val", "max_val"), **options)(plan_relu6)
+def register_shrink(**options):
+    extend.planner("softshrink", keyed="lambd", **options)(plan_shrink)
 
 
 def test_a_planner_gets_selection_fallback_and_gradients(block, device):
-    register_relu6()
+    register_shrink()
     x = (8 * torch.randn(5, 7, device=device)).t().requires_grad_()
     with block(strict=True, check=True) as report:
-        served, declined = F.relu6(x), F.hardtanh(x)
-    with block(exclude="hardtanh") as excluding:
-        F.relu6(x)
+        served, declined = F.softshrink(x), F.softshrink(x, 1)
+    with block(exclude="softshrink") as excluding:
+        F.softshrink(x)
     with block(include="add") as including:
-        F.relu6(x)
-    assert (report.hits, report.fallbacks) == ({"hardtanh": 1}, {("hardtanh", "other limits"): 1})
+        F.softshrink(x)
+    assert (report.hits, report.fallbacks) == ({"softshrink": 1}, {("softshrink", "another width"): 1})
     assert not (report.mismatches or excluding.hits or including.hits)
-    assert "hardtanh" in xpu_extension.registered_ops()
-    torch.testing.assert_close((served, declined), (F.relu6(x), F.hardtanh(x)), check_stride=True)
-    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (served, F.relu6(x))))
+    assert "softshrink" in xpu_extension.registered_ops()
+    torch.testing.assert_close((served, declined), (F.softshrink(x), F.softshrink(x, 1)), check_stride=True)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (served, F.softshrink(x))))
 
 
 def test_registering_and_unregistering_reach_an_open_block(block, x):
     with block(include="add") as narrow:
-        register_relu6()
-        F.relu6(x)
+        register_shrink()
+        F.softshrink(x)
     with block() as report:
-        extend.unregister("hardtanh")
-        F.relu6(x)
-        register_relu6()
-        F.relu6(x)
-    assert (report.hits, narrow.hits) == ({"hardtanh": 1}, {})
+        extend.unregister("softshrink")
+        F.softshrink(x)
+        register_shrink()
+        F.softshrink(x)
+    assert (report.hits, narrow.hits) == ({"softshrink": 1}, {})
 
 
 def test_a_function_replaces_a_built_in_op_until_it_is_unregistered(block, x):
@@ -141,10 +141,10 @@ def test_a_function_must_return_the_results(overload, returned, block, x):
 
 
 def test_a_kernel_for_another_device_leaves_this_one_as_it_was(block, x):
-    register_relu6(device="xpu")
+    register_shrink(device="xpu")
     extend.function("add.Tensor", device="xpu")(raising(extend.Decline("reached")))
     with block() as report:
-        F.relu6(x + x)
+        F.softshrink(x + x)
     assert (report.hits, report.fallbacks) == ({"add.Tensor": 1}, {})
 
 
@@ -157,8 +157,8 @@ def test_a_kernel_for_another_device_leaves_this_one_as_it_was(block, x):
         (lambda: extend.planner("linear"), ValueError, "lose its gradients"),
         (lambda: extend.planner("index.Tensor"), ValueError, "Use extend.function"),
         (lambda: extend.planner("t"), ValueError, "returns a view"),
-        (lambda: extend.planner("hardtanh", keyed="low"), ValueError, "It has: min_val, max_val"),
-        (lambda: extend.planner(plan_relu6), TypeError, "name the overload"),
+        (lambda: extend.planner("softshrink", keyed="low"), ValueError, "It has: lambd"),
+        (lambda: extend.planner(plan_shrink), TypeError, "name the overload"),
         (lambda: extend.function("tanh")(3), TypeError, "callable"),
         (lambda: extend.function("tanh", device="gpu"), ValueError, "device type"),
         (lambda: extend.unregister("add.Tensor"), ValueError, "no kernel of yours"),
@@ -172,7 +172,7 @@ def test_refused(call, error, message):
 
 
 def test_the_example(capsys):
-    runpy.run_path(str(ROOT / "examples" / "hardswish.py"))
+    runpy.run_path(str(ROOT / "examples" / "softshrink.py"))
     assert "none differed" in capsys.readouterr().out
 
 
@@ -182,6 +182,6 @@ def test_the_guides_planner(block, device, tmp_path):
     runpy.run_path(str(script))
     x = torch.randn(3000, device=device)
     with block(check=True) as report:
-        x.relu(), x.clamp_min(0.5), x[::2].clamp_min(0.5)
+        x.clamp_min(0), x.clamp_min(0.5), x[::2].clamp_min(0.5)
     assert report.hits == {"clamp_min": 2} and not report.mismatches
     assert report.fallbacks == {("clamp_min", "not a dense fp32 vector"): 1}
