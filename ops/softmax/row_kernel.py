@@ -84,10 +84,13 @@ def row_softmax(
 
 
 @cached
-def softmax_tile(width: int, itemsize: int, operands: int, peeled: int, run: int, small: bool) -> RowTile | None:
-    """None if the rows do not fit in registers. The arguments are as in `Matrices`."""
+def softmax_tile(
+    width: int, itemsize: int, operands: int, peeled: int, run: int, small: bool, along_rows: bool
+) -> RowTile | None:
+    """None if the rows do not fit in registers. The input is contiguous `along_rows`; the rest is as in `Matrices`."""
     columns, vector = power_of_two(width), VECTOR_BYTES // itemsize
-    if run > 1 and width <= 16 and not small:
+    # Odd rows of a channels_last image take no vector loads, and would each be spread over a whole warp.
+    if run > 1 and width <= (32 if along_rows and width % vector else 16) and not small:
         # A subtile for each column gives each thread whole rows, and nothing is summed across threads.
         return RowTile(128 * min(vector, 32 // columns), 1, 128, width)
     if run > 1:
@@ -136,7 +139,8 @@ def softmax_rows(
     compute = compute_type(x.dtype)
     mode = _mode(backward, log, (out or x).dtype in HALVES)
     index = index_type(*matrices.tensors)
-    tile = softmax_tile(width, x.dtype.itemsize, 1 + backward, peeled, matrices.run, matrices.small)
+    along_rows = matrices.tensors[0].strides[-1] == 1
+    tile = softmax_tile(width, x.dtype.itemsize, 1 + backward, peeled, matrices.run, matrices.small, along_rows)
     if tile is None:
         return stream_rows(plan, matrices, loss, summed, mode, index)
     if summed:

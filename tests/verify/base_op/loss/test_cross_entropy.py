@@ -116,6 +116,7 @@ LAYOUTS = [
     entropy("a padded vocabulary", (11, 1001), bfloat16, x={"pad": 23}, upstream={"steps": (2,)}, reduction="none"),
     entropy("sequences with the classes last", (3, 100, 17), x={"order": (0, 2, 1)}, target={"pad": 1}),
     entropy("wide sequences with the classes last", (2, 8201, 3), x={"order": (0, 2, 1)}),
+    entropy("channels_last with a row for each thread", (2, 21, 40, 41), x={"order": CHANNELS_LAST}, **EVERYTHING),
     entropy(
         "channels_last",
         (2, 21, 7, 9),
@@ -151,6 +152,10 @@ LARGE = [
     sized((512, 50_257), gpu=True, target=ignoring()),
     sized((256, 128_256), bfloat16, gpu=True),
     sized((4, 21, 256, 256), gpu=True, target=ignoring(255), ignore_index=255),
+    *(
+        entropy(f"of large images, {name}", (32, 21, 256, 256), bfloat16, x=layout, gpu=True)
+        for name, layout in (("contiguous", DENSE), ("channels_last", {"order": CHANNELS_LAST}))
+    ),
     entropy("large without a gradient", (512, 50_257), x=NO_GRAD, gpu=True),
 ]
 
@@ -203,6 +208,7 @@ BENCHMARKS = [
     *cross_entropy_benchmarks("model_ops", bf16(4096, 128256)),
     cross_entropy_benchmarks("other", bf16(8192, 30522))[1],
     cross_entropy_benchmarks("other", fp32(32768, 1000))[1],
+    *(cross_entropy_benchmarks("other", bf16(32, 21, 256, 256, layout=layout))[1] for layout in ("", "channels_last")),
 ]
 
 
