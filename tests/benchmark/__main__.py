@@ -1,9 +1,10 @@
 """Run the benchmarks, save them as JSON, and regenerate the tables and charts of docs/benchmarks.md."""
 
 import argparse
+import os
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from tests.benchmark.checks import default_device
 from tests.benchmark.models.isolation import start_server
 from tests.benchmark.peers import PEERS
 from tests.benchmark.processes import ROOT, WORKER, fill_in, warm_caches
-from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
+from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.tables import summary
+from tests.benchmark.whole_steps.schedule import COLUMNS, measure_steps
+from tests.benchmark.whole_steps.workloads import LIBRARIES, WORKLOADS
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--benchmark-quiet"]
 # The other tests in models/ check the model benchmark, and measure nothing.
@@ -21,10 +24,22 @@ PYTEST += ["tests/benchmark/base_op", "tests/benchmark/fused_op", "tests/benchma
 
 
 def parse_options():
-    groups = [*GROUPS, HOST_GROUP, MODEL_GROUP]
+    groups = [*GROUPS, HOST_GROUP, MODEL_GROUP, STEP_GROUP]
     parser = argparse.ArgumentParser(prog="python -m tests.benchmark", description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=groups, help="default: all, or with --models only the models")
+    parser.add_argument("--groups", nargs="+", choices=groups, help="default: all, unless --models or --steps is given")
     parser.add_argument("--models", nargs="+", metavar="NAME", help="default: all")
+    parser.add_argument(
+        "--steps", nargs="+", choices=list(WORKLOADS), metavar="NAME", help=f"default: {', '.join(WORKLOADS)}"
+    )
+    parser.add_argument(
+        "--columns", nargs="+", choices=list(COLUMNS), default=list(COLUMNS), help="of the whole steps (default: all)"
+    )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=max((os.cpu_count() or 1) // 2, 1),
+        help="the most first steps of workloads to run side by side (default: half the cores)",
+    )
     parser.add_argument(
         "--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all; empty: none"
     )
@@ -32,14 +47,25 @@ def parse_options():
     parser.add_argument(
         "--limit", type=float, default=120, help="seconds allowed to each stage or model's process (default: 120)"
     )
-    parser.add_argument("--from", dest="saved", type=Path, metavar="FILE", help="render this JSON; measure nothing")
+    parser.add_argument(
+        "--from", dest="saved", nargs="+", type=Path, metavar="FILE", help="merge and render these; measure nothing"
+    )
     parser.add_argument("--no-docs", action="store_true", help="leave the documentation as it is")
     options = parser.parse_args()
-    options.groups = options.groups or ([MODEL_GROUP] if options.models else groups)
-    if options.models and MODEL_GROUP not in options.groups:
-        options.groups.append(MODEL_GROUP)
-    if MODEL_GROUP in options.groups and not options.saved:
+    named = [group for group, names in ((MODEL_GROUP, options.models), (STEP_GROUP, options.steps)) if names]
+    options.groups = list(dict.fromkeys([*(options.groups or ()), *named])) or groups
+    options.columns = [COLUMNS[name] for name in options.columns if name != "compile" or name in options.peers]
+    if options.saved:
+        try:
+            options.saved = Results.merged(options.saved)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+        return options
+    if MODEL_GROUP in options.groups:
         options.models = choose_models(options.models, parser)
+    if STEP_GROUP in options.groups:
+        start_server()
+        options.steps = list(dict.fromkeys(options.steps or WORKLOADS))
     return options
 
 
@@ -62,7 +88,7 @@ def stage(name):
     print(f"{name}: {time.monotonic() - start:.0f} s", flush=True)
 
 
-def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | None = None) -> Results:
+def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | None, steps: list[str] | None) -> Results:
     """Save results that name every case, so that one which is never reached shows as a gap."""
     rows = {group: {case.name: {} for case in CASES if case.group == group} for group in groups}
     if not any(rows.values()):
@@ -71,6 +97,11 @@ def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | No
     if models:
         results.groups[MODEL_GROUP] = {name: {} for name in models}
         results.versions |= {library: metadata.version(library) for library in ("transformers", "timm")}
+    if steps:
+        results.groups[STEP_GROUP] = {name: {} for name in steps}
+        for library in LIBRARIES:
+            with suppress(metadata.PackageNotFoundError):
+                results.versions[library] = metadata.version(library)
     for name in results.peers:
         distribution = PEERS[name].distribution
         try:
@@ -84,14 +115,18 @@ def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | No
     return results
 
 
-def measure(results: Results, limit: float) -> bool:
+def measure(results: Results, options) -> bool:
     """Fill in the saved results. Tell whether everything of ours passed."""
-    passed = set(results.groups) == {MODEL_GROUP} or measure_calls(results, limit)
+    limit = options.limit
+    passed = set(results.groups) <= {MODEL_GROUP, STEP_GROUP} or measure_calls(results, limit)
     if models := list(results.groups.get(MODEL_GROUP, ())):
         from tests.benchmark.models.schedule import measure_models
 
         with stage("timing the models"):
             passed &= measure_models(Results.load(results.path), models, limit)
+    if options.steps:
+        with stage("timing the whole steps"):  # compilers that run side by side need the longer limit
+            passed &= measure_steps(Results.load(results.path), options.steps, options.columns, 2 * limit, options.jobs)
     return passed
 
 
@@ -117,10 +152,12 @@ def measure_calls(results: Results, limit: float) -> bool:
 
 def main() -> int:
     options = parse_options()
-    path = options.saved or options.output.resolve() / "results.json"
-    passed = bool(options.saved) or measure(plan(options.groups, options.peers, path, options.models), options.limit)
-    results = Results.load(path)
-    print(f"\n{summary(results)}\n\nResults: {path}", flush=True)
+    path = options.output.resolve() / "results.json"
+    passed = bool(options.saved) or measure(
+        plan(options.groups, options.peers, path, options.models, options.steps), options
+    )
+    results = options.saved or Results.load(path)
+    print(f"\n{summary(results)}" + ("" if options.saved else f"\n\nResults: {path}"), flush=True)
     if not options.no_docs:
         if results.card is None:
             print("The documentation takes figures from a GPU only, and was left as it is.")

@@ -1,4 +1,4 @@
-"""The charts: each case's share of the floor, and each model's speed-up."""
+"""The charts: each case's share of the floor, and the speed-up of each model and whole step."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from tests.benchmark.results import MODEL_GROUP, Results
+from tests.benchmark.results import MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.tables import (
     LABELS,
     STEP_COLUMNS,
@@ -18,7 +18,9 @@ from tests.benchmark.tables import (
     setting,
     step_speedup,
     training_speedups,
+    whole_step_speedups,
 )
+from tests.benchmark.whole_steps.agreement import checked
 
 # Text stays text and ids are fixed, so that the file is small and changes only when the figures do.
 SVG_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "benchmarks", "font.size": 9}
@@ -53,16 +55,26 @@ def draw(results: Results, group: str, path: Path):
     figure.savefig(path, metadata={"Date": None})
 
 
-@matplotlib.rc_context(SVG_STYLE)
 def draw_models(results: Results, path: Path):
+    _draw_speedups(results, _model_speedups(results.groups[MODEL_GROUP]), path, size=(9, 2.6))
+
+
+def draw_steps(results: Results, path: Path):
+    rows = checked(results.groups[STEP_GROUP])
+    means = {column: geometric_mean(list(whole_step_speedups(rows, column).values())) for column in STEP_COLUMNS}
+    _draw_speedups(results, _with_means(rows, "geometric mean", means), path, size=(13, 3.6), rotation=30, ha="right")
+
+
+@matplotlib.rc_context(SVG_STYLE)
+def _draw_speedups(results, speedups_by_name, path, size, **tick_style):
     """Bars start at eager's speed, so that a loss hangs below the line. A failure keeps its place, as a dash."""
     bars, ticks, place = defaultdict(dict), {}, 0
-    for name, speedups in _model_speedups(results.groups[MODEL_GROUP]).items():
+    for name, speedups in speedups_by_name.items():
         for index, (column, speedup) in enumerate(speedups.items()):
             bars[column][place + index] = speedup
         ticks[name] = place + (len(speedups) - 1) / 2
         place += len(speedups) + 0.8
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
     for column in filter(bars.get, STEP_COLUMNS):
         places, speedups = zip(*bars[column].items(), strict=True)
@@ -70,7 +82,7 @@ def draw_models(results: Results, path: Path):
         drawn = axes.bar(places, gains, 1, bottom=1, color=MODEL_COLORS[column], label=MODEL_LABELS[column])
         axes.bar_label(drawn, [f"{speedup:.2f}" if speedup else "-" for speedup in speedups], padding=1, fontsize=7)
     axes.axhline(1, color="#333333", linewidth=1)
-    axes.set_xticks(list(ticks.values()), list(ticks))
+    axes.set_xticks(list(ticks.values()), list(ticks), **tick_style)
     axes.use_sticky_edges = False
     axes.margins(x=0.01, y=0.12)
     axes.set_ylabel("speed-up over eager")
@@ -81,7 +93,12 @@ def draw_models(results: Results, path: Path):
 
 
 def _model_speedups(rows):
-    """By model and then column, for the columns that were tried, and last the means."""
+    means = {column: geometric_mean(training_speedups(rows, column)) for column in STEP_COLUMNS}
+    return _with_means(rows, "training,\ngeo. mean", means)
+
+
+def _with_means(rows, title, means):
+    """Speed-ups by row and then column, for the columns that were tried, and last the means."""
     speedups = {
         name: {
             column: step_speedup(row, column)
@@ -90,5 +107,4 @@ def _model_speedups(rows):
         }
         for name, row in rows.items()
     }
-    means = {column: geometric_mean(training_speedups(rows, column)) for column in STEP_COLUMNS}
-    return speedups | {"training,\ngeo. mean": {column: mean for column, mean in means.items() if mean}}
+    return speedups | {title: {column: mean for column, mean in means.items() if mean}}

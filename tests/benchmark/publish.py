@@ -2,26 +2,29 @@
 
 from pathlib import Path
 
-from tests.benchmark.chart import draw, draw_models
-from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
+from tests.benchmark.chart import draw, draw_models, draw_steps
+from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.tables import figure, heading, section
 
 
 def publish(results: Results, groups: list[str], page: Path) -> list[str]:
     """Rewrite those of the groups in which our kernels were timed, leave the rest of the page, and name them."""
     timed = [group for group in groups if _timed(results.groups.get(group, {}))]
-    text = page.read_text()
+    text = page.read_text(encoding="utf-8")
     for group in timed:
         body = section(results, group)
         chart = page.with_name(f"{page.stem}-{group}.svg")
         if group == MODEL_GROUP:
             draw_models(results, chart)
             body = f"![Speed-up over eager by model]({chart.name})\n\n{body}"
+        elif group == STEP_GROUP:
+            draw_steps(results, chart)
+            body = f"![Speed-up over eager by workload]({chart.name})\n\n{body}"
         elif group != HOST_GROUP:
             draw(results, group, chart)
             body = f"![Share of the floor by case]({chart.name})\n\n{body}"
         text = _replace_section(text, group, body)
-    page.write_text(text)
+    page.write_text(text, encoding="utf-8")
     return timed
 
 

@@ -7,6 +7,9 @@ A model's columns are "native", "cold", "ours", "fused", "liger" and "compile", 
 `first_step_s`. The last four also hold `step_ms` and `peak_bytes`, and the same with `eager_` in front for the eager
 steps in their process. "fused" adds `fuse_s` and `fused_modules`, and has `unchanged` instead of any step where `fuse`
 leaves the step as it was.
+
+A whole step's columns are "native", "ours", "fused" and "compile". Each holds the figures of a model's "ours", with
+`device_ms`, the `losses` of its first steps, and `side_by_side` if those shared the machine.
 """
 
 import json
@@ -19,6 +22,7 @@ import torch
 
 HOST_GROUP = "host"
 MODEL_GROUP = "models"
+STEP_GROUP = "steps"
 
 
 def describe(error: BaseException) -> str:
@@ -48,6 +52,23 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> "Results":
         return cls(**json.loads(path.read_text()), path=path)
+
+    @classmethod
+    def merged(cls, paths: list[Path]) -> "Results":
+        """Several runs as one. Where two have the same entry, the later file's counts."""
+        merged, *others = map(cls.load, paths)
+        for other in others:
+            ours, theirs = ({"card": run.card} | run.versions for run in (merged, other))
+            if differing := [name for name in theirs if ours.get(name, theirs[name]) != theirs[name]]:
+                raise ValueError(f"{other.path} differs from the files before it in {', '.join(differing)}")
+            merged.versions |= other.versions
+            merged.failures |= other.failures
+            merged.peers = list(dict.fromkeys(merged.peers + other.peers))
+            for group, rows in other.groups.items():
+                for name, row in rows.items():
+                    merged.groups.setdefault(group, {}).setdefault(name, {}).update(row)
+        merged.path = None
+        return merged
 
     def save(self):
         if self.path is not None:

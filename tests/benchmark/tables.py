@@ -4,12 +4,14 @@ import statistics
 from collections import defaultdict
 
 from tests.benchmark.peers import PEERS
-from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, Results
+from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, STEP_GROUP, Results
+from tests.benchmark.whole_steps.agreement import checked, loss_gap
 
 LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "fused": "with fuse", "cold": "ours with a cold cache"}
 LABELS |= {name: peer.label for name, peer in PEERS.items()}
 STEP_COLUMNS = ("ours", "fused", "liger", "compile")
-HEADINGS = {"conv": "Batch norm, pooling, upsampling and padding"}
+WHOLE_STEP_LABELS = {"native": "eager", "ours": "block", "fused": "fuse", "compile": "torch.compile"}
+HEADINGS = {STEP_GROUP: "Whole steps", "conv": "Batch norm, pooling, upsampling and padding"}
 NO_GPU = "No GPU: the cases were shrunk and interpreted, so these times mean nothing."
 
 
@@ -50,6 +52,11 @@ def training_speedups(rows: dict, column: str) -> list[float]:
     return [step_speedup(row, source) for row, source in sources if figure(row, source, "trains")]
 
 
+def whole_step_speedups(rows: dict, column: str) -> dict[str, float | None]:
+    """By workload. Where `fuse` changes nothing, it has the block's figure."""
+    return {name: step_speedup(row, "ours" if is_unchanged(row, column) else column) for name, row in rows.items()}
+
+
 def geometric_mean(values: list[float | None]) -> float | None:
     return statistics.geometric_mean(filter(None, values)) if any(values) else None
 
@@ -71,6 +78,10 @@ def summary(results: Results) -> str:
 def section(results: Results, group: str) -> str:
     """One group's table, with the card, the versions and the reason for each gap."""
     rows = results.groups[group]
+    if group == STEP_GROUP:
+        rows = checked(rows)
+        notes = "\n".join(_notes(rows, WHOLE_STEP_LABELS, {}, WHOLE_STEP_LABELS))
+        return f"{setting(results)}.\n\n{_whole_step_tables(rows)}\n\n{notes}".strip()
     if group == MODEL_GROUP:
         notes = "\n".join([*_notes(rows, ["native", "cold", *STEP_COLUMNS], {}), *_cache_notes(rows)])
         return f"{setting(results)}.\n\n{_model_tables(rows)}\n\n{notes}".strip()
@@ -81,6 +92,51 @@ def section(results: Results, group: str) -> str:
         table = _kernel_table(rows, columns)
     notes = "\n".join(_notes(rows, columns, results.failures))
     return f"{setting(results)}. Times in microseconds.\n\n{markdown(table)}\n\n{notes}".strip()
+
+
+def _whole_step_tables(rows):
+    columns = list(WHOLE_STEP_LABELS)
+
+    def table(title, eager_title, cell):
+        """`cell(row, column)` gives the text."""
+        body = [
+            [name, *("same" if is_unchanged(row, column) else cell(row, column) for column in columns)]
+            for name, row in rows.items()
+        ]
+        return [[title, eager_title, *(WHOLE_STEP_LABELS[column] for column in columns[1:])], *body]
+
+    def speedup(row, column):
+        if column == "native":
+            return _cell(figure(row, "ours", "eager_step_ms") or figure(row, column, "step_ms"))
+        return _cell(step_speedup(row, column), "{:.2f}x")
+
+    def peak(row, column):
+        return _cell(ratio(figure(row, column, "peak_bytes"), 1e9), "{:.2f}")
+
+    def first_step(row, column):
+        return _cell(
+            figure(row, column, "first_step_s"), "≤ {:.1f}" if figure(row, column, "side_by_side") else "{:.1f}"
+        )
+
+    def loss(row, column):
+        if column == "native":
+            return _cell(row.get(column, {}).get("losses", [None])[0], "{:.4g}")
+        return _cell(loss_gap(row, column), "{:.2%}")
+
+    wall = table("speed-up", "eager ms", speedup)
+    speedups = [whole_step_speedups(rows, column) for column in columns[1:]]
+    compiled = [name for name, value in speedups[-1].items() if value]
+    for title, names in ("**geometric mean**", list(rows)), ("of those with torch.compile", compiled):
+        means = [geometric_mean([values[name] for name in names]) for values in speedups]
+        wall.append([title, "", *(_cell(mean, "{:.2f}x") for mean in means)])
+    wall.insert(-1, ["workloads in the mean", "", *(str(sum(map(bool, values.values()))) for values in speedups)])
+    others = [
+        table("device time, ms", "eager", lambda row, column: _cell(figure(row, column, "device_ms"))),
+        table("peak memory, GB", "eager", peak),
+        table("first step, seconds", "eager", first_step),
+        table("difference in loss", "eager's loss", loss),
+    ]
+    return "\n\n".join(map(markdown, [wall, *others]))
 
 
 def _model_tables(rows):
@@ -152,16 +208,16 @@ def _kernel_table(rows, columns):
     return table
 
 
-def _notes(rows, columns, failures):
+def _notes(rows, columns, failures, labels=LABELS):
     for column in columns:
         if column in failures:
-            yield f"- {LABELS[column]}: {failures[column]}"
+            yield f"- {labels[column]}: {failures[column]}"
         failed = defaultdict(list)
         for name, row in rows.items():
             if not row.get(column, {}).get("error", "NoKernel").startswith("NoKernel"):
                 failed[row[column]["error"]].append(name)
         for reason, names in failed.items():
-            yield f"- {LABELS[column]}, {names[0] if len(names) == 1 else f'{len(names)} cases'}: {reason}"
+            yield f"- {labels[column]}, {names[0] if len(names) == 1 else f'{len(names)} cases'}: {reason}"
 
 
 def _cell(value, template="{:.1f}"):

@@ -15,7 +15,7 @@ import xpu_extension
 from tests.benchmark.checks import counts, is_small, overrides
 from tests.benchmark.models.agreement import SEED, disagreement
 from tests.benchmark.models.patches import Patch
-from tests.benchmark.models.steps import alternate, clock
+from tests.benchmark.models.steps import alternate, clock, use_caches
 from tests.benchmark.models.zoo import MODELS
 from xpu_extension._launchers.cpp_build import load_launcher
 
@@ -85,7 +85,7 @@ def liger_run(name: str, device: str) -> dict:
 
 def compiled_run(name: str, device: str, cache: Path) -> dict:
     """torch.compile's first step with the empty `cache`, then steady steps in turns with eager."""
-    os.environ.update(TRITON_CACHE_DIR=str(Path(cache, "triton")), TORCHINDUCTOR_CACHE_DIR=str(Path(cache, "inductor")))
+    use_caches(cache)
     workload = _build(name, device)
     original = workload.model
     compiled = functools.cache(lambda: torch.compile(original))  # late, because its imports belong to the first step

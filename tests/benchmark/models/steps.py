@@ -1,11 +1,21 @@
-"""Wall time and peak memory of whole steps."""
+"""Wall time, device time and peak memory of whole steps."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+
+def use_caches(folder: Path):
+    """Where this process's Triton and Inductor keep what they compile."""
+    os.environ["TRITON_CACHE_DIR"] = str(Path(folder, "triton"))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(folder, "inductor"))
 
 
 def clock(device) -> float:
@@ -39,6 +49,16 @@ def alternate(
         for prefix, steps in samples.items()
         for key in steps[0]
     }
+
+
+def kernel_ms(step: Callable[[], object], device) -> float:
+    """The sum of one step's kernels on a GPU. Recording the host's ops as well would take seconds."""
+    clock(device)
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        step()
+        clock(device)
+    events = [event for event in profiler.events() if event.device_type != DeviceType.CPU]
+    return sum(event.self_device_time_total for event in events if not event.is_user_annotation) / 1e3
 
 
 def _measure_step(workload, device):
