@@ -1,0 +1,1 @@
+"""Nearest and linear resizing in 1 to 3 dimensions, on the window engine."""
