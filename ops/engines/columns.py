@@ -46,12 +46,17 @@ class Place(NamedTuple):
 
 
 @jit
-def place_of(program: tl.tensor, extent: tl.tuple, TILE: tl.tuple) -> tl.tuple:
-    unit, blocks = program // extent.splits, tl.cdiv(extent.columns, extent.block)
+def place_of(program: tl.tensor, extent: tl.tuple, TILE: tl.tuple, SPLITS_WAIT: tl.constexpr) -> tl.tuple:
+    """Splits that wait for each other are neighbours. Otherwise blocks are, so that whole rows are read at one time."""
+    blocks = tl.cdiv(extent.columns, extent.block)
+    if SPLITS_WAIT:
+        unit, split = program // extent.splits, program % extent.splits
+    else:
+        unit, split = program // blocks // extent.splits * blocks + program % blocks, program // blocks % extent.splits
     lane = tl.arange(0, TILE.columns)[None, :]
     column = unit % blocks * extent.block + lane
     present = (lane < extent.block) & (column < extent.columns)
-    return Place(unit, (program % extent.splits).to(tl.int32), unit // blocks, column, present)
+    return Place(unit, split.to(tl.int32), unit // blocks, column, present)
 
 
 @jit
@@ -135,7 +140,8 @@ def column_sums(
     for first in tl.range(start, extent.rows, extent.splits * TILE_ROWS, num_stages=TILE.stages):
         loaded = [_load_all(sources, place, first + i * TILE.rows + lane, extent.rows, False) for i in TILE.subtiles]
         for i in tl.static_range(len(loaded)):
-            terms, added = BODY(constants, [value.to(COMPUTE) for value in loaded[i]]), ()
+            terms = BODY(constants, [value.to(COMPUTE) for value in loaded[i]])
+            added = ()  # type: tl.tuple
             for j in tl.static_range(len(terms)):
                 added = added + (totals[j] + tl.where(first + i * TILE.rows + lane < extent.rows, terms[j], 0),)
             totals = added

@@ -230,7 +230,7 @@ def column_forward(
 ) -> None:
     """A group has `size` columns, or one if that is None, and `count` elements. GROUPS is a tile for a unit's."""
     COMPUTE: tl.constexpr = eps.dtype
-    place = place_of(tl.program_id(0).to(INDEX), extent, TILE)
+    place = place_of(tl.program_id(0).to(INDEX), extent, TILE, True)
     if workspace is None:
         mean, squares = _group_moments(x, place, place.split, extent, size, TILE, GROUPS, COMPUTE)
     else:
@@ -271,7 +271,7 @@ def column_backward(
 ) -> None:
     """`gradients` are those of parameters by group, or else the partial sums of those by column."""
     COMPUTE: tl.constexpr = count.dtype
-    place = place_of(tl.program_id(0).to(INDEX), extent, TILE)
+    place = place_of(tl.program_id(0).to(INDEX), extent, TILE, True)
     group, live = _unit_groups(place, extent, size, GROUPS.rows)
     mean = _spread(load_vector(saved.means, group, live, COMPUTE), size, TILE)
     rstd = _spread(load_vector(saved.rstds, group, live, COMPUTE), size, TILE)
@@ -312,7 +312,7 @@ def column_partials(
 ) -> None:
     """The two numbers of each column of each split. They are the forward's without `grad`."""
     COMPUTE: tl.constexpr = partials.first.dtype.element_ty
-    place = place_of(tl.program_id(0).to(INDEX), extent, TILE)
+    place = place_of(tl.program_id(0).to(INDEX), extent, TILE, False)
     if grad is None:
         first, second = column_moments(x, place, place.split, extent, TILE, COMPUTE)
     else:
@@ -402,7 +402,7 @@ def column_results(
     INDEX: tl.constexpr,
 ) -> None:
     """y, or with `grad` d_x. With `eps`, what is `saved` in place of rstd is the variance."""
-    place = place_of((tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX), extent, TILE)
+    place = place_of((tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX), extent, TILE, False)
     group = _group_of(place, extent, size)
     mean = load_vector(saved.means, group, place.present, COMPUTE)
     rstd = load_vector(saved.rstds, group, place.present, COMPUTE)

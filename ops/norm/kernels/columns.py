@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...core.addressing import as_vector, cdiv, dims_of, index_type, operand, power_of_two
-from ...core.dtypes import HALVES, compute_type
-from ...core.plan import VECTOR_BYTES, Device, Operand, Plan, Scalar, Tensor, cached, integer, real
+from ...core.dtypes import compute_type
+from ...core.plan import VECTOR_BYTES, Operand, Plan, Scalar, Tensor, cached, integer, real
 from ...engines.columns import ColumnLayout, Extent
 from ...engines.moments import Statistics
 from ...engines.partial_sums import allocate_partials, sum_partials
@@ -26,28 +27,39 @@ from .column_kernels import (
 )
 
 _NO_PAIR = Pair(None, None)
-_MOST_WORDS = 16
-"""That a thread reads of each number in the workspace. They take registers."""
+_MOST_SPLITS = 16
+"""Of a unit in one launch. With more, the exchange costs more than the second reading."""
 
 
 class ColumnTile(NamedTuple):
     row_bytes: int
-    """Of a unit. Narrow ones are likelier to stay in cache, and wide ones are read faster."""
+    """Of a unit. Narrow ones give more programs, and wide ones are read faster."""
     threads: int
     subtiles: int
     stages: int
-    split_bytes: int
-    """What a program reads twice in one launch. Those that run at once have to fit in cache together."""
-    resident: int
-    """Threads on each multiprocessor, where a pass takes three launches."""
+    program_bytes: int
+    """What a program takes on. 0 asks for one wave of programs, however long."""
 
 
-def column_tile(itemsize: int, operands: int) -> ColumnTile:
-    return ColumnTile(128, 128, 8 // operands, 1, 2**16, 512)
+def whole_tile(rows: int, itemsize: int, operands: int) -> ColumnTile:
+    """For a pass in one launch, whose running programs have to fit in cache together. Few rows take a single step."""
+    if rows <= 256:
+        return ColumnTile(64, 128, 8 // operands, 1, 2**16)
+    return ColumnTile(128, 128, 4 // operands, 3, 2**16)
+
+
+def partials_tile(itemsize: int, operands: int) -> ColumnTile:
+    """Long programs leave few partial sums to pool."""
+    return ColumnTile(64 * itemsize, 128, 4 // operands, 3, 0)
+
+
+def results_tile(itemsize: int, operands: int) -> ColumnTile:
+    return ColumnTile(64 * itemsize, 128, 4 // operands, 3, 0)
 
 
 class _Division(NamedTuple):
     layout: ColumnLayout
+    threads: int
     block: int
     splits: int
     groups: int = 0
@@ -71,7 +83,7 @@ class ColumnNorm:
         self.samples, self.rows, self.columns = x.shape[0], math.prod(x.shape[1:axis]), math.prod(x.shape[axis:])
         self.compute, self.operands = compute_type(x.dtype), 2 if grad else 1
         self.itemsize = max(x.dtype.itemsize, (grad or x).dtype.itemsize)
-        self.vector, self.tile = VECTOR_BYTES // self.itemsize, column_tile(self.itemsize, self.operands)
+        self.vector = VECTOR_BYTES // self.itemsize
         self.count = real(self.rows * size, self.compute)
 
     def forward(self, eps: Scalar, statistics: Statistics, y: Tensor) -> None:
@@ -79,13 +91,13 @@ class ColumnNorm:
         if division := self._in_one_launch():
             self._launch_whole(column_forward, division, True, y=self._matrix(y), statistics=statistics, eps=epsilon)
             return
-        division = self._in_three_launches()
+        division = self._divided(partials_tile)
         pooled = self._pool(division, self._partials(division, None), statistics, epsilon, _NO_PAIR)
-        self._results(division, Saved(as_vector(pooled.first), as_vector(pooled.second)), None, None, y)
+        self._results(Saved(as_vector(pooled.first), as_vector(pooled.second)), None, None, y)
 
     def evaluate(self, means: Tensor, variances: Tensor, eps: Scalar, y: Tensor) -> None:
         saved = Saved(as_vector(means), as_vector(variances))
-        self._results(self._in_three_launches(), saved, eps.passed_as(self.compute), None, y)
+        self._results(saved, eps.passed_as(self.compute), None, y)
 
     def backward(
         self, means: Tensor, rstds: Tensor, d_x: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None
@@ -100,12 +112,12 @@ class ColumnNorm:
             arguments = dict(grad=self.grad, d_x=d_x and self._matrix(d_x), saved=saved, gradients=gradients)
             self._launch_whole(column_backward, division, by_group or d_x is not None, **arguments)
         else:
-            division = self._in_three_launches()
+            division = self._divided(partials_tile)
             partials = self._partials(division, saved)
             if by_group or d_x:
                 pooled = self._pool(division, partials, None, None, totals)
             if d_x:
-                self._results(division, saved, None, pooled, d_x)
+                self._results(saved, None, pooled, d_x)
             sums = [one for one, out in zip(partials, (d_bias, d_weight), strict=True) if one and out]
         if outputs:
             sum_partials(self.plan, sums, outputs)
@@ -113,46 +125,38 @@ class ColumnNorm:
     def _matrix(self, tensor: Tensor) -> Operand:
         return operand(tensor, dims_of(tensor, 0, 1), dims_of(tensor, 1, self.axis), dims_of(tensor, self.axis))
 
-    def _lanes(self, row_bytes: int) -> int:
-        """Few rows leave a narrow tile idle, as long as there are enough units without."""
-        lanes = row_bytes // self.itemsize
-        if self.rows <= 64 and self.samples * self.columns >= 8 * lanes * self.plan.device.multiprocessors:
-            lanes *= 4
-        return min(lanes, power_of_two(self.columns))
-
     def _in_one_launch(self) -> _Division | None:
         """None unless a unit of whole groups fits in a tile's width, and in cache."""
-        device, tile = self.plan.device, self.tile
+        device, tile = self.plan.device, whole_tile(self.rows, self.itemsize, self.operands)
         least = self.size if self.columns % self.vector else math.lcm(self.size, self.vector)
-        for row_bytes in tile.row_bytes, tile.row_bytes // 2:
-            lanes = max(self._lanes(row_bytes), power_of_two(least))
-            lanes *= 2 if lanes < self.columns and 4 * (lanes % least) > lanes else 1
-            block = min(self.columns, lanes - lanes % least)
-            groups, layout = power_of_two(lanes // self.size), _layout(tile, lanes, self.vector)
-            if lanes > 1024:
-                continue
-            units, steps = self.samples * cdiv(self.columns, block), cdiv(self.rows, layout.rows * tile.subtiles)
-            unit_bytes = self.rows * block * self.itemsize * self.operands
-            most = min(
-                steps,
-                _MOST_WORDS * tile.threads // groups or 1,
-                device.multiprocessors,
-                device.max_programs // units or 1,
-            )
-            if unit_bytes <= 2 * most * tile.split_bytes:
-                filling = cdiv(2 * device.multiprocessors, units) if unit_bytes > tile.split_bytes else 1
-                splits = min(most, max(filling, cdiv(unit_bytes, tile.split_bytes)))
-                return _Division(layout, block, cdiv(steps, cdiv(steps, splits)), groups)
-        return None
+        lanes = max(min(tile.row_bytes // self.itemsize, power_of_two(self.columns)), power_of_two(least))
+        if lanes < self.columns and 4 * (lanes % least) > lanes:
+            lanes *= 2
+        block, layout = min(self.columns, lanes - lanes % least), _layout(tile, lanes, self.vector)
+        units, steps = self.samples * cdiv(self.columns, block), cdiv(self.rows, layout.rows * tile.subtiles)
+        splits = min(steps, cdiv(self.rows * block * self.itemsize * self.operands, tile.program_bytes))
+        # An exchange repays its wait only among programs that fill the device, and that pool their columns first.
+        may_split = (
+            self.size > 1 and lanes <= 128 and 4 * device.multiprocessors <= units * splits <= device.max_programs
+        )
+        if lanes > 1024 or splits > (min(_MOST_SPLITS, device.multiprocessors) if may_split else 1):
+            return None
+        return _Division(
+            layout, tile.threads, block, cdiv(steps, cdiv(steps, splits)), power_of_two(lanes // self.size)
+        )
 
-    def _in_three_launches(self) -> _Division:
-        """Whole waves of programs: one, unless accuracy needs shorter sums."""
-        lanes = self._lanes(self.tile.row_bytes)
-        layout, units = _layout(self.tile, lanes, self.vector), self.samples * cdiv(self.columns, lanes)
-        steps = cdiv(self.rows, layout.rows * self.tile.subtiles)
-        wave = max(1, self.tile.resident // self.tile.threads * self.plan.device.multiprocessors // units)
-        chain = MAX_CHAIN * (32 if self.x.tensor.dtype in HALVES else 2)
-        return _Division(layout, lanes, min(steps, wave * cdiv(steps * self.tile.subtiles, wave * chain)))
+    def _divided(self, heuristic: Callable[[int, int], ColumnTile]) -> _Division:
+        device, tile = self.plan.device, heuristic(self.itemsize, self.operands)
+        lanes = min(tile.row_bytes // self.itemsize, power_of_two(self.columns))
+        layout, units = _layout(tile, lanes, self.vector), self.samples * cdiv(self.columns, lanes)
+        steps = cdiv(self.rows, layout.rows * tile.subtiles)
+        if tile.program_bytes:
+            splits = cdiv(self.rows * lanes * self.itemsize * self.operands, tile.program_bytes)
+        else:
+            # One wave of 512 threads on each multiprocessor, or several if accuracy needs shorter sums.
+            wave = max(1, 512 // tile.threads * device.multiprocessors // units)
+            splits = wave * cdiv(steps * tile.subtiles, wave * MAX_CHAIN * (32 if self.itemsize == 2 else 4))
+        return _Division(layout, tile.threads, lanes, min(steps, splits, device.max_programs // units or 1))
 
     def _common(self, division: _Division) -> dict[str, Any]:
         columns, block = integer(self.columns, self.vector), integer(division.block, self.vector)
@@ -162,14 +166,15 @@ class ColumnNorm:
     def _launch(self, kernel: Any, division: _Division, **arguments: Any) -> None:
         programs = self.samples * cdiv(self.columns, division.block) * division.splits
         arguments |= self._common(division)
-        self.plan.launch(kernel, programs, x=self.x, TILE=division.layout, threads=self.tile.threads, **arguments)
+        self.plan.launch(kernel, programs, x=self.x, TILE=division.layout, threads=division.threads, **arguments)
 
     def _launch_whole(self, kernel: Any, division: _Division, pools: bool, **arguments: Any) -> None:
         """`pools` unless nothing needs the numbers of whole groups."""
         groups, splits = division.groups, division.splits
         words = self.samples * cdiv(self.columns, division.block) * groups
         workspace = allocate_workspace(self.plan, self.x.tensor, words, splits) if pools else None
-        slots = _slots(self.plan.device, self.tile.threads, groups, splits) if workspace else 1
+        # A word for each thread at least, as in `SplitTile.slots`.
+        slots = max(_MOST_SPLITS, max(division.threads, self.plan.device.warp_size) // groups) if workspace else 1
         shared = dict(parameters=self.parameters, workspace=workspace, count=self.count, SLOTS=slots)
         self._launch(kernel, division, GROUPS=Tile(groups, power_of_two(self.size), 0), **shared, **arguments)
 
@@ -195,21 +200,15 @@ class ColumnNorm:
             gradients=gradients,
             count=self.count,
             groups=integer(groups),
-            TILE_ROWS=division.layout.rows * self.tile.subtiles,
+            TILE_ROWS=division.layout.rows * len(division.layout.subtiles),
             POOL=tile,
             threads=tile.threads,
             **self._common(division),
         )
         return pooled
 
-    def _results(self, division: _Division, saved: Saved, eps: Any, pooled: Pair | None, out: Tensor) -> None:
+    def _results(self, saved: Saved, eps: Any, pooled: Pair | None, out: Tensor) -> None:
         arguments = dict(grad=self.grad, out=self._matrix(out), saved=saved, eps=eps, pooled=pooled)
-        self._launch(column_results, division, parameters=self.parameters, COMPUTE=self.compute, **arguments)
-
-
-def _slots(device: Device, threads: int, groups: int, splits: int) -> int:
-    """A word for each thread at least, as in `SplitTile.slots`. Steps of 4 bound the compilations."""
-    slots = max(16, cdiv(max(device.warp_size, min(threads, device.max_threads)), groups))
-    while slots < splits:
-        slots *= 4
-    return min(slots, max(power_of_two(splits), _MOST_WORDS * threads // groups))
+        self._launch(
+            column_results, self._divided(results_tile), parameters=self.parameters, COMPUTE=self.compute, **arguments
+        )

@@ -175,14 +175,22 @@ def slice_sweep(case):
     return linear_sweep(case, multi_copy, "slice_tile")
 
 
-def column_sweep(case):
+def column_sweeps(case, heuristics=("partials_tile", "results_tile")):
     """A candidate's loads in a step are shared among the operands, so that it stands for both passes."""
-    shapes = [(row, 128, loads, 1) for row in (64, 128, 256) for loads in (4, 8)]
-    shapes += [(128, 64, 8, 1), (64, 256, 8, 1), (128, 256, 8, 1), (128, 512, 4, 1), (128, 128, 4, 3)]
-    divisions = [*((split_bytes, 512) for split_bytes in (2**15, 2**16, 2**17, 0)), (0, 1024)]
-    tiles = [columns.ColumnTile(*shape, *division) for shape in shapes for division in divisions]
+    long = [(row, 128, loads, stages) for row in (128, 256) for loads, stages in ((2, 4), (4, 3), (4, 4))]
+    short = [
+        (row, threads, 4, 1, threads * 64 * steps)
+        for row in (128, 512)
+        for threads, steps in ((128, 1), (128, 2), (256, 1))
+    ]
+    tiles = {
+        "whole_tile": [(*shape, size) for shape in [*long, (64, 128, 8, 1), (64, 64, 8, 1)] for size in (2**16, 2**17)],
+        "partials_tile": [(*shape, 0) for shape in [*long, (512, 256, 4, 3)]],
+        "results_tile": [*short, (256, 128, 4, 3, 2**15), *((*shape, 0) for shape in long)],
+    }
 
-    def answer(tile, itemsize, operands):
-        return tile._replace(subtiles=tile.subtiles // operands)
+    def answer(tile, *arguments):
+        return tile._replace(subtiles=tile.subtiles // arguments[-1])
 
-    return Sweep(case, [(columns, "column_tile")], tiles, answer)
+    for name in heuristics:
+        yield Sweep(case, [(columns, name)], list(itertools.starmap(columns.ColumnTile, tiles[name])), answer)

@@ -25,6 +25,7 @@ CASES = [
     images("one group", (2, 136, 20, 21), 1, bfloat16),
     images("odd channels, several stretches", (2, 10, 67, 69), 2, edge=True),
     images("groups wider than a tile", (2, 2100, 2, 3), 2),
+    images("splits that exchange", (8, 16, 33, 33), 4, edge=True),
     images("too large for the cache", (1, 8, 170, 201), 2),
     images("volumes", (2, 8, 3, 5, 7), 2),
     images("no parameters", SMALL, 4, weight=None, bias=None),
@@ -61,4 +62,4 @@ BENCHMARKS = [group_norm_benchmark(*shape) for shape in [(128, 256, 56, 56), (12
 def sweeps():
     from tests.benchmark.tuning import candidates
 
-    return map(candidates.column_sweep, BENCHMARKS)
+    return [sweep for case in BENCHMARKS[:2] for sweep in candidates.column_sweeps(case, ["whole_tile"])]

@@ -234,7 +234,7 @@ def sweeps():
     from tests.benchmark.tuning import candidates
 
     for x in bf16(128, 256, 56, 56, **LAST), bf16(128, 1024, 14, 14, **LAST), bf16(256, 2048, 7, 7), fp32(65536, 512):
-        yield from map(candidates.column_sweep, batch_norm_benchmarks("", x))
+        yield from candidates.column_sweeps(batch_norm_benchmarks("", x)[1])
     for x in bf16(128, 256, 56, 56), bf16(32, 32, 256, 256):
         yield from candidates.group_split_sweeps(*batch_norm_benchmarks("", x))
 
