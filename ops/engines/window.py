@@ -18,6 +18,7 @@ import torch
 
 from ..core.addressing import cdiv, index_type, power_of_two
 from ..core.dtypes import compute_type, convert, divide
+from ..core.example import MainInput
 from ..core.language import jit, tl
 from ..core.plan import (
     VECTOR_BYTES,
@@ -52,6 +53,8 @@ class Window(NamedTuple):
     """So many neighbouring positions have the same taps and differ only in their weights, so they share the loads."""
     uneven: bool = False
     """Most positions have a single tap."""
+    costly: bool = False
+    """Rather than repeat this much arithmetic for a vector of positions, Triton would pass it through shared memory."""
 
 
 class Combiner(NamedTuple):
@@ -163,7 +166,8 @@ def _combine(
 ) -> tl.tuple:
     """One phase's offsets in the output, their mask, and the results."""
     zero, true = tl.full((1, 1), 0, starts[0].dtype), tl.full((1, 1), 1, tl.int1)
-    reads, positions, base, target, own, inside = (), (), zero, zero, zero, true
+    base, target, own, inside = zero, zero, zero, true
+    reads, positions = (), ()  # type: Any, Any
     for i in tl.static_range(len(axes)):
         position = starts[i] + PHASE // axes[i].inner_phases % axes[i].phases
         if i == 0 or axes[i].phases > 1:
@@ -209,7 +213,7 @@ def window_gather(
     row = tl.arange(0, TILE.chunks * CELLS)[:, None]
     index = tl.program_id(0).to(INDEX) * CELLS + row % CELLS
     absent = convert(fill, sources[0].dtype.element_ty) if FILLED else tl.full((), 0, tl.float32)
-    starts = ()
+    starts = ()  # type: Any
     for i in tl.static_range(len(axes) - 1, -1, -1):
         if i == 0:
             start = index + row // CELLS * axes[i].cells[0]
@@ -221,7 +225,7 @@ def window_gather(
         starts = (start * axes[i].phases,) + starts
     zeros = tl.full((TILE.chunks * CELLS, TILE.vector * TILE.lanes), 0, COMPUTE)
     # The compiler merges the phases' equal loads as long as no store lies between them.
-    phases = ()
+    phases = ()  # type: Any
     for phase in tl.static_range(axes[0].phases * axes[0].inner_phases):
         phases += (_combine(sources, absent, starts, zeros, axes, COMBINER, TILE.lanes, phase),)
     for phase in tl.static_range(len(phases)):
@@ -297,11 +301,18 @@ def window_tile(work: Work) -> Tile:
         return Tile(1, 1, 64)
     if work.along_channels:
         # Two loads of int64 indices in a thread conflict in the cache, but halve the index arithmetic.
-        vector = max(VECTOR_BYTES // max(work.itemsizes), 8 // narrowest)
+        vector = max(VECTOR_BYTES // max(work.itemsizes), 8 // narrowest if work.taps <= 9 else 1)
         return Tile(vector, 4 if work.taps <= 2 else 2 if work.taps <= 4 else 1, 128)
     # Wider stores spread a warp's scalar loads over more cache lines, which pays only where there are few of those.
-    vector = max(1, 4 // narrowest) if work.spacing < 2 and work.taps <= 4 else 1
-    return Tile(vector, 8 if work.taps * len(work.itemsizes) <= 16 else 4, 128)
+    loads = work.taps * len(work.itemsizes)
+    vector = max(1, 4 // narrowest) if loads <= (2 if work.spacing else 4) else 1
+    return Tile(vector, 8 if loads <= 16 else 4, 128)
+
+
+def with_rank(x: MainInput, rank: int) -> MainInput:
+    """For an op's example: leading dimensions are added or merged."""
+    shape = (1,) * rank + x.shape
+    return MainInput((math.prod(shape[: 1 - rank]), *shape[1 - rank :]), x.dtype)
 
 
 def require_floats(plan: Plan, dtype: torch.dtype) -> None:
@@ -346,7 +357,7 @@ def gather_windows(
         count = cdiv(size, vector * (tile.chunks if i == 0 else 1) * (window.phases if window else 1))
         cells *= count
         phases //= window.phases if window else 1
-        common = (
+        axis = (
             integer(size, vector),
             _divisor(count) if i else (integer(count),),
             1 if i == last else integer(out_stride, tile.vector),
@@ -355,10 +366,14 @@ def gather_windows(
         )
         if window:
             unrolled, looped = loops[i]
-            taps = window.tap, window.parameters, unrolled, looped, looped or not window.full, window.phases
-            axes.append(Axis(*common, integer(source_size), *taps))
+            masked = looped or not window.full
+            axes.append(
+                Axis(
+                    *axis, integer(source_size), window.tap, window.parameters, unrolled, looped, masked, window.phases
+                )
+            )
         else:
-            axes.append(Axis(*common))
+            axes.append(Axis(*axis))
     plan.launch(
         window_gather,
         cdiv(cells, tile.threads // tile.lanes),
@@ -387,7 +402,8 @@ def _tiling(
     device: Device, combiner: Combiner, dims: list[_Dim], sources: Sequence[Tensor], outputs: int
 ) -> tuple[Tile, dict[int, tuple[int, bool]]]:
     """The tile, and for each resampled dimension the taps that are unrolled and whether a loop repeats them."""
-    fastest, loops, unrolled, looped = dims[-1], {}, 1, False
+    fastest, unrolled, looped = dims[-1], 1, False
+    loops: dict[int, tuple[int, bool]] = {}
     spacing = next(dim.source_size // dim.size for dim in reversed(dims) if dim.window)
     # From this spacing on, a warp along positions would touch a new sector in nearly every lane.
     shared = bool(combiner.additive and fastest.window and min(spacing, fastest.window.taps) >= 6)
@@ -405,7 +421,8 @@ def _tiling(
     itemsizes = tuple([source.dtype.itemsize for source in sources])
     latency_bound = looped and outputs < 2048 * device.multiprocessors
     tile = window_tile(Work(itemsizes, unrolled, not fastest.window, spacing, shared, latency_bound))
-    vector = 1 if fastest.window and fastest.window.phases > 1 else math.gcd(tile.vector, fastest.size)
+    scalar = fastest.window and any([dim.window.costly for dim in dims if dim.window])
+    vector = 1 if scalar else math.gcd(tile.vector, fastest.size)
     if vector < tile.vector and not fastest.window:
         tile = tile._replace(chunks=min(8, tile.chunks * tile.vector // vector))
     chunks = min(tile.chunks, power_of_two(dims[0].size))

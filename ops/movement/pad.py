@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.dtypes import compute_type, guard_fits
-from ..core.example import IMAGES, Arguments, Example, MainInput, NoTypicalCall
+from ..core.example import IMAGES, Arguments, Example, MainInput
 from ..core.language import jit, tl
 from ..core.plan import Decline, Number, Plan, Scalar, Tensor, cached, integer, require
 from ..core.registry import register
 from ..core.strides import copy_strides, suggested_strides
-from ..engines.window import TAKE, WEIGHTED_SUM, Window, gather_windows, require_floats
+from ..engines.window import TAKE, WEIGHTED_SUM, Window, gather_windows, require_floats, with_rank
 from .copy import as_moved, copy_elements, require_movable
 
 MAX_REPLICAS = 128
@@ -160,10 +160,10 @@ def edge_pad_backward(
     return out
 
 
-def _by_one(rank: int, x: MainInput) -> Arguments:
-    if len(x.shape) - rank not in (1, 2):
-        raise NoTypicalCall(f"its shape needs {rank + 1} or {rank + 2} dimensions")
-    return dict(padding=[1] * 2 * rank, grad_output=x.like((*x.shape[:-rank], *[n + 2 for n in x.shape[-rank:]])))
+def _by_one(rank: int, main: MainInput) -> Arguments:
+    x = with_rank(main, rank + 2)
+    grad = x.like((*x.shape[:2], *[size + 2 for size in x.shape[2:]]))
+    return dict(self=x.like(), grad_output=grad, padding=[1] * 2 * rank)
 
 
 for _rank, _shape in enumerate([(32, 64, 1024), IMAGES, (8, 32, 16, 16, 16)], 1):

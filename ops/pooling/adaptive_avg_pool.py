@@ -13,13 +13,12 @@ import torch
 
 from ..core.addressing import cdiv
 from ..core.dtypes import compute_type, divide
-from ..core.example import IMAGES, Example
 from ..core.language import jit, tl
 from ..core.plan import Number, Plan, Tensor, cached, kind_of, real, require
 from ..core.registry import register
 from ..core.strides import suggested_strides
 from ..engines.window import AVERAGE, WEIGHTED_SUM, Window, gather_windows, require_floats
-from .sliding import halved
+from .sliding import EXAMPLE
 
 
 class _Ratio(NamedTuple):
@@ -59,10 +58,9 @@ def _window(size: int, pooled: int, dtype: torch.dtype, backward: bool) -> Windo
 
 
 _NAMES = "adaptive_avg_pool2d", "adaptive_avg_pool1d"
-_EXAMPLE = Example(lambda x: dict(output_size=list(halved(x)[-2:]), grad_output=x.like(halved(x))), IMAGES)
 
 
-@register("_adaptive_avg_pool2d", *_NAMES, covers="PyTorch turns an output of 1x1 into `mean`", example=_EXAMPLE)
+@register("_adaptive_avg_pool2d", *_NAMES, covers="PyTorch turns an output of 1x1 into `mean`", example=EXAMPLE)
 def adaptive_avg_pool(plan: Plan, x: Tensor, pooled: Sequence[int]) -> Tensor:
     require_floats(plan, x.dtype)
     require(len(x.shape) in (3, 4) and len(pooled) == 2 and min(pooled) > 0)
@@ -72,7 +70,7 @@ def adaptive_avg_pool(plan: Plan, x: Tensor, pooled: Sequence[int]) -> Tensor:
     return out
 
 
-@register("_adaptive_avg_pool2d_backward", *_NAMES, backward=True, example=_EXAMPLE)
+@register("_adaptive_avg_pool2d_backward", *_NAMES, backward=True, example=EXAMPLE)
 def adaptive_avg_pool_backward(plan: Plan, grad: Tensor, x: Tensor) -> Tensor:
     require_floats(plan, x.dtype)
     require(len(x.shape) in (3, 4) and grad.shape[:-2] == x.shape[:-2] and grad.dtype == x.dtype)

@@ -12,13 +12,12 @@ import torch
 
 from ..core.addressing import cdiv
 from ..core.dtypes import compute_type, divide
-from ..core.example import IMAGES, Example
 from ..core.language import jit, tl
 from ..core.plan import Number, Plan, Tensor, cached, integer, real, require
 from ..core.registry import register
 from ..core.strides import suggested_strides
 from ..engines.window import AVERAGE, WEIGHTED_SUM, Window, gather_windows
-from .sliding import Slide, halving, slides, windows_over
+from .sliding import EXAMPLE, Slide, slides, windows_over
 
 
 class _Divisor(NamedTuple):
@@ -75,10 +74,9 @@ def _windows(
 
 
 _NAMES = "avg_pool2d", "avg_pool1d"
-_EXAMPLE = Example(halving, IMAGES)
 
 
-@register("avg_pool2d", *_NAMES, covers="Any padding, divisor and `ceil_mode`", example=_EXAMPLE)
+@register("avg_pool2d", *_NAMES, covers="Any padding, divisor and `ceil_mode`", example=EXAMPLE)
 def avg_pool(
     plan: Plan,
     x: Tensor,
@@ -95,7 +93,7 @@ def avg_pool(
     return out
 
 
-@register("avg_pool2d_backward", *_NAMES, backward=True, example=_EXAMPLE)
+@register("avg_pool2d_backward", *_NAMES, backward=True, example=EXAMPLE)
 def avg_pool_backward(
     plan: Plan,
     grad: Tensor,

@@ -12,13 +12,12 @@ from collections.abc import Sequence
 import torch
 
 from ..core.addressing import cdiv
-from ..core.example import IMAGES, Example
 from ..core.language import jit, tl
 from ..core.plan import Plan, Tensor, cached, real, require
 from ..core.registry import register
 from ..core.strides import channels_last_strides, suggested_strides
 from ..engines.window import Combiner, Window, as_it_is, from_zero, gather_windows
-from .sliding import Slide, halved, halving, slides, windows_over
+from .sliding import EXAMPLE, Slide, slides, windows_over
 
 
 @jit
@@ -66,7 +65,6 @@ _MAXIMUM_FROM_ORIGIN = Combiner(_at_origin, _keep_larger, as_it_is)
 _ROUTED_SUM = Combiner(from_zero, _add_if_named, as_it_is, additive=True)
 
 _NAMES = "max_pool2d", "max_pool1d"
-_EXAMPLE = Example(lambda x: dict(halving(x), indices=x.like(halved(x), torch.int64)), IMAGES)
 
 
 @cached
@@ -83,7 +81,7 @@ def _holders(slide: Slide, channels_last: bool) -> Window:
     return Window(_holder, (slide.as_argument(), 1), cdiv(slide.reach, slide.stride), full=slide.tiles)
 
 
-@register("max_pool2d_with_indices", *_NAMES, covers="Any padding, dilation and `ceil_mode`", example=_EXAMPLE)
+@register("max_pool2d_with_indices", *_NAMES, covers="Any padding, dilation and `ceil_mode`", example=EXAMPLE)
 def max_pool(
     plan: Plan,
     x: Tensor,
@@ -102,7 +100,7 @@ def max_pool(
     return outs
 
 
-@register("max_pool2d_with_indices_backward", *_NAMES, backward=True, example=_EXAMPLE)
+@register("max_pool2d_with_indices_backward", *_NAMES, backward=True, example=EXAMPLE)
 def max_pool_backward(
     plan: Plan,
     grad: Tensor,

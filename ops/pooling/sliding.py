@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..core.example import Arguments, MainInput, NoTypicalCall
+import torch
+
+from ..core.example import IMAGES, Arguments, Example, MainInput
 from ..core.language import jit, tl
 from ..core.plan import Plan, Tensor, cached, integer, require
-from ..engines.window import require_floats
+from ..engines.window import require_floats, with_rank
 
 
 class Slide(NamedTuple):
@@ -35,7 +37,9 @@ class Slide(NamedTuple):
         """The usual strides and dilation are compiled in, since kernels divide by them."""
         stride = self.stride if self.stride <= 2 else integer(self.stride)
         dilation = 1 if self.dilation == 1 else integer(self.dilation)
-        return Slide(*map(integer, self[:3]), stride, integer(self.padding), dilation)
+        return Slide(
+            integer(self.size), integer(self.pooled), integer(self.reach), stride, integer(self.padding), dilation
+        )
 
 
 @jit
@@ -74,12 +78,14 @@ def _slide(size: int, kernel: int, stride: int, padding: int, dilation: int, cei
     return Slide(size, pooled, reach, stride, padding, dilation)
 
 
-def halved(x: MainInput) -> tuple[int, ...]:
-    if len(x.shape) not in (3, 4):
-        raise NoTypicalCall("its shape needs 3 or 4 dimensions")
-    return *x.shape[:-2], x.shape[-2] // 2, x.shape[-1] // 2
+def _halving(main: MainInput) -> Arguments:
+    """A typical call of any pooling: windows of 2x2."""
+    x = with_rank(main, 4)
+    pooled = [size // 2 for size in x.shape[2:]]
+    shape = *x.shape[:2], *pooled
+    tensors = dict(self=x.like(), grad_output=x.like(shape), indices=x.like(shape, torch.int64))
+    window = dict(kernel_size=[2, 2], stride=[2, 2], padding=[0, 0], dilation=[1, 1])
+    return dict(tensors, **window, divisor_override=None, output_size=pooled)
 
 
-def halving(x: MainInput) -> Arguments:
-    """A typical call: windows of 2x2."""
-    return dict(kernel_size=[2, 2], stride=[2, 2], padding=[0, 0], dilation=[1, 1], grad_output=x.like(halved(x)))
+EXAMPLE = Example(_halving, IMAGES)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.example import Arguments, Example, MainInput, NoTypicalCall
+from ..core.example import Arguments, Example, MainInput
 from ..core.plan import Decline, Plan, Tensor, require
 from ..core.registry import Planner, register
 from ..core.strides import suggested_strides
-from ..engines.window import require_floats
+from ..engines.window import require_floats, with_rank
 
 Factors = Sequence[float | None]
 Resizing = tuple[int, int, float | None]
@@ -44,11 +44,11 @@ def allocate_gradient(plan: Plan, grad: Tensor, sizes: Sequence[int], shape: Seq
 
 
 def register_resizing(overload: str, rank: int, forward: Planner, backward: Planner, name: str, covers: str) -> None:
-    def doubling(x: MainInput) -> Arguments:
-        if len(x.shape) != rank + 2:
-            raise NoTypicalCall(f"its shape needs {rank + 2} dimensions")
+    def doubling(main: MainInput) -> Arguments:
+        x = with_rank(main, rank + 2)
         sizes = [2 * size for size in x.shape[2:]]
-        return dict(output_size=sizes, input_size=list(x.shape), grad_output=x.like((*x.shape[:2], *sizes)))
+        grad = x.like((*x.shape[:2], *sizes))
+        return dict(self=x.like(), grad_output=grad, output_size=sizes, input_size=list(x.shape))
 
     keyed = "scales", "scales_d", "scales_h", "scales_w"
     options: dict[str, Any] = dict(keyed=keyed, example=Example(doubling, _SHAPES[rank]))

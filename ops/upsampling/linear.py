@@ -52,7 +52,9 @@ def _window(resizing: Resizing, align_corners: bool, dtype: torch.dtype, backwar
     else:
         scale, half = scale_of(*resizing, dtype), 0.5
     mapping = mapping_of(size, resized, scale, half, half, dtype)
-    return Window(_reader, mapping, most_outputs_near(mapping, 1)) if backward else Window(_neighbour, mapping, 2)
+    if backward:
+        return Window(_reader, mapping, most_outputs_near(mapping, 1), costly=mapping.rounds)
+    return Window(_neighbour, mapping, 2)
 
 
 def linear(plan: Plan, x: Tensor, sizes: Sequence[int], align_corners: bool, *factors: float | None) -> Tensor:

@@ -37,7 +37,7 @@ def _window(resizing: Resizing, exact: bool, backward: bool) -> Window | None:
     if not backward:
         return Window(_nearest, mapping, 1, full=True)
     taps = most_outputs_near(mapping, 0)
-    return Window(_taker, mapping, taps, full=taps * size == resized)
+    return Window(_taker, mapping, taps, full=taps * size == resized, costly=mapping.rounds)
 
 
 def nearest(plan: Plan, x: Tensor, sizes: Sequence[int], *factors: float | None, exact: bool) -> Tensor:
