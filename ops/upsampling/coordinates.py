@@ -11,8 +11,8 @@ import torch
 from ..core.language import jit, tl
 from ..core.plan import Decline, Number, integer, real
 
-MAX_INVERTED = 2**21
-"""Up to this size, an estimate in float32 of the first output at a coordinate is off by one at most."""
+MAX_INVERTED = 2**20
+"""Up to this size, inverting a coordinate in float32 is off by less than half an output."""
 
 
 class Mapping(NamedTuple):
@@ -38,11 +38,13 @@ def coordinate(output: tl.tensor, mapping: tl.tuple) -> tl.tensor:
 def _first_at(target: tl.tensor, mapping: tl.tuple) -> tl.tensor:
     """The first output at or past the target. The forward's own arithmetic corrects the estimate."""
     bound = target.to(mapping.scale.dtype)
-    guess = tl.ceil((bound + mapping.after) * mapping.inverse - mapping.before)
+    estimate = tl.maximum((bound + mapping.after) * mapping.inverse - mapping.before, 0)
     if mapping.rounds:
-        early, late = coordinate(guess, mapping) < bound, coordinate(guess - 1, mapping) >= bound
-        guess += tl.where(late, -1, tl.where(early, 1, 0))
-    return tl.minimum(tl.maximum(guess, 0), mapping.resized.to(guess.dtype)).to(target.dtype)
+        first = (estimate + 0.5).to(target.dtype)
+        first += (coordinate(first, mapping) < bound).to(target.dtype)
+    else:
+        first = tl.ceil(estimate).to(target.dtype)
+    return tl.minimum(first, mapping.resized)
 
 
 @jit
