@@ -425,7 +425,10 @@ def _tiling(
     vector = 1 if scalar else math.gcd(tile.vector, fastest.size)
     if vector < tile.vector and not fastest.window:
         tile = tile._replace(chunks=min(8, tile.chunks * tile.vector // vector))
-    chunks = min(tile.chunks, power_of_two(dims[0].size))
+    chunks, cells = min(tile.chunks, power_of_two(dims[0].size)), outputs // dims[0].size // vector or 1
+    chunks = device.coarsened(
+        chunks, vector * tile.threads, lambda side: cdiv(cdiv(dims[0].size, side) * cells * tile.lanes, tile.threads)
+    )
     return Tile(vector, chunks, min(tile.threads, device.max_threads), tile.lanes), loops
 
 

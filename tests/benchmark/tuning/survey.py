@@ -5,6 +5,7 @@ Run `python -m tests.benchmark.tuning.survey`. It prints the cases from the wors
 
 import argparse
 import random
+import re
 
 import torch
 
@@ -27,12 +28,13 @@ def draw_cases(seed, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the cases' names")
     parser.add_argument("--rounds", type=int, default=16, help="cases of each kind (default: 16)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     device, target = device_and_target()
     served, variants = [], []
-    for case in draw_cases(options.seed, options.rounds):
+    for case in filter(lambda case: re.search(options.pattern, case.name), draw_cases(options.seed, options.rounds)):
         try:
             variants += variants_of(case.ours, case.make("meta"), device)
             served.append(case)

@@ -57,6 +57,12 @@ CASES = [
     resize("from 1x1", "bilinear", Input((1, 3, 1, 1)), (3, 19), edge=True),
     resize("with an expanded gradient", "bilinear", Input((1, 2, 3, 3)), 2, upstream={"steps": (0, 0, 0, 0)}),
     Case("nearest forward", (NEAREST,), resizing("nearest", (9, 13)), (Input(SHAPE, float16),), exact=True),
+    *(
+        resize(f"from {size} to {to}, where rounding decides", mode, Input((1, 2, size, size)), (to, to))
+        for mode in STEMS
+        for size, to in ((26, 44), (14, 46), (6, 21))
+    ),
+    resize("x3", "nearest", Input((1, 2, 41, 7)), 3),
     resize("of feature maps", "nearest", Input((8, 64, 64, 64), bfloat16), 2, gpu=True),
     resize("of large odd images", "bilinear", Input((4, 21, 65, 67)), (513, 400), gpu=True),
     resize("of a decoder", "bilinear", Input((8, 64, 64, 64), bfloat16, **LAST), 2, gpu=True),
