@@ -294,7 +294,7 @@ class Work(NamedTuple):
 @cached
 def window_tile(work: Work) -> Tile:
     """More chunks share more arithmetic and keep more loads in flight, but leave registers for fewer threads."""
-    narrowest = min(work.itemsizes)
+    narrowest, loads = min(work.itemsizes), work.taps * len(work.itemsizes)
     if work.shared:
         return Tile(1, 1 if work.latency_bound else 4, 128, 8 if work.spacing < 64 else 32)
     if work.latency_bound:
@@ -302,11 +302,11 @@ def window_tile(work: Work) -> Tile:
     if work.along_channels:
         # Two loads of int64 indices in a thread conflict in the cache, but halve the index arithmetic.
         vector = max(VECTOR_BYTES // max(work.itemsizes), 8 // narrowest if work.taps <= 9 else 1)
-        return Tile(vector, 4 if work.taps <= 2 else 2 if work.taps <= 4 else 1, 128)
+        return Tile(vector, 4 if loads <= 2 else 2 if loads <= 4 else 1, 128)
     # Wider stores spread a warp's scalar loads over more cache lines, which pays only where there are few of those.
-    loads = work.taps * len(work.itemsizes)
-    vector = max(1, 4 // narrowest) if loads <= (2 if work.spacing else 4) else 1
-    return Tile(vector, 8 if loads <= 16 else 4, 128)
+    if loads <= 4 and not work.spacing:
+        return Tile(min(4, VECTOR_BYTES // narrowest), 4, 128)
+    return Tile(max(1, 4 // narrowest) if loads <= 2 else 1, 4, 128)
 
 
 def with_rank(x: MainInput, rank: int) -> MainInput:

@@ -11,6 +11,7 @@ from tests.verify.huge_inputs import BYTES
 from tests.verify.inputs import INF, TRANSPOSED, Input, leaf
 from tests.verify.op_rows import OpInfo, PlannerCall
 from tests.verify.windows import LAST
+from xpu_extension import is_enabled
 
 CONSTANT = "constant_pad_nd"
 STEMS = {"reflect": "reflection_pad", "replicate": "replication_pad"}
@@ -74,9 +75,16 @@ GRADIENTS = [
     Case(f"{mode} pad", passes(mode, 1), padding(mode, (2, 1)), (leaf(1, 2, 3),)) for mode in ("constant", *STEMS)
 ]
 OFFSETS = {"constant pad": lambda offset: constant("", Input((3, 16), bfloat16, offset=offset), (0, 0, 1, 1))}
+
+
+def reflected(x):
+    """PyTorch's own kernel refuses offsets past 32 bits."""
+    return F.pad(x if is_enabled() else x.contiguous(), (1, 1, 1, 1), "reflect")
+
+
 HUGE = [
     Case("constant pad", (CONSTANT,), padding("constant", (3, 1, 0, 2), 7), BYTES),
-    windows.far_apart("reflect pad", "reflection_pad2d", padding("reflect", (1, 1, 1, 1))),
+    windows.far_apart("reflect pad", "reflection_pad2d", reflected),
 ]
 PLANNER_CALLS = [PlannerCall("constant pad", lambda x, row: F.pad(x, (0, 3)))]
 

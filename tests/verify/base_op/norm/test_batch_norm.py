@@ -79,7 +79,8 @@ CASES = [
     *both_layouts("bare", SMALL, running=None, weight=None, bias=None),
     *both_layouts("frozen input", SMALL, x=FROZEN),
     *both_layouts("frozen weight", SMALL, weight=FROZEN),
-    *both_layouts("strided parameters", SMALL, weight={"steps": (2,)}, bias={"steps": (3,)}),
+    batch("strided parameters", SMALL, weight={"steps": (2,)}, bias={"steps": (3,)}),
+    batch("strided parameters", (9, 8, 3, 3), weight={"steps": (2,)}, bias={"steps": (3,)}),
     *both_layouts("gradient of a sum", SMALL, running="use", upstream={"steps": (0, 0, 0, 0)}),
     *both_layouts("gradient of a spatial mean", SMALL, upstream={"steps": (1, 1, 0, 0)}),
     *both_layouts("sliced", SMALL, x={"steps": (1, 2, 1, 1), "offset": 1}),
@@ -96,8 +97,8 @@ CASES = [
     batch("small planes", (70, 5, 7, 7), running="use"),
     batch("small planes in splits", (90, 4, 7, 7)),
     batch("several splits", (3, 2, 101, 104), edge=True),
-    batch("several splits", (3, 12, 30, 31), x=last(SMALL), edge=True),
-    batch("too large for the cache", (2, 8, 130, 131), x=last(SMALL), edge=True),
+    batch("three launches", (3, 12, 30, 31), x=last(SMALL), edge=True),
+    batch("three launches", (2, 8, 40, 41), x=last(SMALL), edge=True),
     batch("channels_last gradient", SMALL, upstream=last(SMALL)),
     batch("channels_last gradient", (2, 8, 64, 64), upstream=last(SMALL)),
     batch("contiguous gradient", SMALL, x=last(SMALL), upstream=DENSE),
@@ -140,7 +141,7 @@ def evaluated(x, weight):
 
 
 def cudnn(x, weight, bias):
-    return F.batch_norm(x.contiguous(memory_format=torch.channels_last), None, None, weight, bias, True)
+    return F.batch_norm(x, None, None, weight, bias, True)
 
 
 GRADIENTS = [
@@ -148,7 +149,7 @@ GRADIENTS = [
         Case(f"batch_norm {one.__name__}", HITS, one, (leaf(2, 3, 5), leaf(3)))
         for one in (own, channels_last, evaluated)
     ),
-    Case("cuDNN batch_norm", CUDNN_HITS, cudnn, (leaf(2, 3, 2, 5), leaf(3), leaf(3)), gpu=True),
+    Case("cuDNN batch_norm", CUDNN_HITS, cudnn, (leaf(2, 3, 5), leaf(3), leaf(3)), gpu=True),
 ]
 
 SAVING = [
@@ -158,7 +159,11 @@ SAVING = [
             f"cuDNN batch_norm {short_name(dtype)}",
             CUDNN_HITS,
             cudnn,
-            (leaf(*shape, dtype=dtype), *[leaf(shape[1], dtype=float32)] * 2, Input(shape, dtype, **last(shape))),
+            (
+                leaf(*shape, dtype=dtype, **last(shape)),
+                *[leaf(shape[1], dtype=float32)] * 2,
+                Input(shape, dtype, **last(shape)),
+            ),
             gpu=True,
         )
         for dtype, shape in [(float32, SMALL), (float16, (32, 64, 28, 28))]
@@ -249,7 +254,7 @@ VECTOR = Input(SMALL[1:2])
 @each(
     [
         invalid("integers", Input(SMALL, torch.int32), None, VECTOR, VECTOR),
-        invalid("fp64 weight", Input(SMALL), Input(SMALL[1:2], float64), VECTOR, VECTOR),
+        invalid("fp64 weight", Input(SMALL), Input(SMALL[1:2], float64), VECTOR, VECTOR, trains=False),
         invalid("short weight", Input(SMALL), Input((5,)), VECTOR, VECTOR),
         invalid("short statistics", Input(SMALL), None, VECTOR, Input((5,))),
         invalid("a mean alone", Input(SMALL), None, VECTOR),

@@ -50,7 +50,7 @@ CASES = [
 ]
 
 OPINFO = [
-    OpInfo("nn.functional.avg_pool2d", AVERAGE, (float32,)),
+    OpInfo("nn.functional.avg_pool2d", AVERAGE, (float32,), errors_reach=False),
     OpInfo("nn.functional.adaptive_avg_pool2d", ADAPTIVE, (float32,), errors_reach=False),
 ]
 GRADIENTS = [

@@ -123,15 +123,17 @@ def sweeps():
 
 
 @pytest.mark.parametrize("mode", [*STEMS, "linear"])
-def test_the_gradient_is_the_transpose_where_rounding_decides_the_pixel(mode, block, device):
+def test_the_gradient_where_rounding_decides_the_pixel(mode, block, device):
+    """It is the forward's transpose, except where that of CUDA's own nearest kernels is not."""
+    overload = f"{overload_of(mode, 1)}_backward"
     for size, resized in itertools.product((2, 14, 26), (22, 41, 46, 82)):
         x, grad = torch.eye(size, device=device)[None].requires_grad_(), torch.eye(resized, device=device)[None]
-        with block(strict=True):
-            matrix = resizing(mode, (resized,))(x)
-            transposed = getattr(aten, f"{overload_of(mode, 1)}_backward")(
-                grad, [resized], [1, resized, size], *[False] * (mode == "linear")
-            )
-        torch.testing.assert_close(transposed, matrix.mT, rtol=0, atol=2**-24)
+        arguments = grad, [resized], [1, resized, size], *[False] * (mode == "linear")
+        with block(strict=True) as report:
+            matrix, gradient = resizing(mode, (resized,))(x), getattr(aten, overload)(*arguments)
+        assert report.hits[overload] == 1
+        expected = getattr(aten, overload)(*arguments) if mode in STEMS and device.type == "cuda" else matrix.mT
+        torch.testing.assert_close(gradient, expected, rtol=0, atol=2**-24)
 
 
 @each(
