@@ -42,11 +42,12 @@ class ColumnTile(NamedTuple):
     """What a program takes on. 0 asks for one wave of programs, however long."""
 
 
-def whole_tile(rows: int, itemsize: int, operands: int) -> ColumnTile:
+def whole_tile(rows: int, is_small: bool, operands: int) -> ColumnTile:
     """For a pass in one launch, whose running programs have to fit in cache together. Few rows take a single step."""
     if rows <= 256:
         return ColumnTile(64, 64, 8 // operands, 1, 2**16)
-    return ColumnTile(128, 128, 4 // operands, 4, 2**16)
+    # On a small input, the two launches that narrow units save count for more than the width of a load.
+    return ColumnTile(SECTOR_BYTES if is_small else 128, 128, 4 // operands, 4, 2**16)
 
 
 def partials_tile(itemsize: int, operands: int) -> ColumnTile:
@@ -129,19 +130,16 @@ class ColumnNorm:
 
     def _in_one_launch(self) -> _Division | None:
         """None unless a unit of whole groups fits in a tile's width, and in cache."""
-        device, tile = self.plan.device, whole_tile(self.rows, self.itemsize, self.operands)
-        readings = self.rows * self.operands
-        if readings * self.columns * self.samples * self.itemsize <= 2**17 * device.multiprocessors:
-            # On a small input the two launches saved count for more than the width of a load.
-            fitting = power_of_two(tile.program_bytes // readings + 1) // 2
-            tile = tile._replace(row_bytes=min(tile.row_bytes, fitting)) if fitting >= SECTOR_BYTES else tile
+        device, column_bytes = self.plan.device, self.rows * self.itemsize * self.operands
+        is_small = column_bytes * self.columns * self.samples <= 2**17 * device.multiprocessors
+        tile = whole_tile(self.rows, is_small, self.operands)
         least = self.size if self.columns % self.vector else math.lcm(self.size, self.vector)
         lanes = max(min(tile.row_bytes // self.itemsize, power_of_two(self.columns)), power_of_two(least))
         if lanes < self.columns and 4 * (lanes % least) > lanes:
             lanes *= 2
         block, layout = min(self.columns, lanes - lanes % least), _layout(tile, lanes, self.vector)
         units, steps = self.samples * cdiv(self.columns, block), cdiv(self.rows, layout.rows * tile.subtiles)
-        splits = min(steps, cdiv(readings * block * self.itemsize, tile.program_bytes))
+        splits = min(steps, cdiv(column_bytes * block, tile.program_bytes))
         # An exchange repays its wait only among programs that fill the device, and that pool their columns first.
         may_split = (
             self.size > 1 and lanes <= 128 and 4 * device.multiprocessors <= units * splits <= device.max_programs
