@@ -13,7 +13,7 @@ import torch
 import xpu_extension
 from tests.benchmark.checks import overrides
 from tests.benchmark.results import MODEL_GROUP, Results
-from xpu_extension._fusion import forward
+from xpu_extension._fusion import program
 
 pytest.importorskip("tests.benchmark.models.zoo")
 
@@ -99,7 +99,7 @@ def test_model_that_fuse_leaves_unchanged_is_not_timed(name, modules, cache):
 
 def test_turns_are_unfused_for_eager_and_trace_nothing_again(monkeypatch, cache):
     def take_turns(workload, block, device, rounds):
-        monkeypatch.setattr(forward, "Program", mock.Mock(side_effect=AssertionError("traced again")))
+        monkeypatch.setattr(program, "Program", mock.Mock(side_effect=AssertionError("traced again")))
         with block() as fused:
             workload.step()
         with overrides(device) as unfused:
