@@ -116,6 +116,12 @@ def operand(tensor: Tensor, *axes: Dims, vector: int = 0) -> Operand:
     return Operand(tensor, *_layouts(vector or tensor.vector, *axes))
 
 
+def lie_alike(model: Operand, *others: Operand | None) -> bool:
+    """Whether the offsets of one serve them all, and computing those takes a division that is worth saving."""
+    same = all([other.kinds == model.kinds and other.numbers == model.numbers for other in others if other])
+    return same and any([len(layout) > 1 for layout in model.kinds])
+
+
 def vector_within(length: int, vector: int) -> int:
     """Half a `vector` where a run of this length, such as a 14x14 image, holds only those. Shorter ones gain little."""
     return vector // 2 if vector >= 8 and length % vector == vector // 2 else vector

@@ -112,7 +112,7 @@ def column_moments(
     for first in tl.range(start, extent.rows, extent.splits * TILE_ROWS, num_stages=TILE.stages):
         values = [_load(x, place, first + i * TILE.rows + lane, extent.rows, False) for i in TILE.subtiles]
         for i in tl.static_range(len(values)):
-            deviations = tl.where(first + i * TILE.rows + lane < extent.rows, values[i].to(COMPUTE) - pivots, 0)
+            deviations = values[i].to(COMPUTE) - pivots * (first + i * TILE.rows + lane < extent.rows).to(COMPUTE)
             sums += deviations
             squares += deviations * deviations
     rows = rows_of(split, extent, TILE_ROWS)

@@ -171,7 +171,8 @@ def streamed(
         for i in tl.static_range(len(SUBTILES)):
             deviations = values[i].to(COMPUTE)
             if CENTRE:
-                deviations = tl.where(indices[i] < length, deviations - pivots, 0)
+                # What is masked was loaded as zero. A product is an instruction less than a choice.
+                deviations -= pivots * (indices[i] < length).to(COMPUTE)
                 sums += deviations
             squares += deviations * deviations
     if CENTRE:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib.util
+import logging
 import os
 import shlex
 import shutil
@@ -119,11 +120,16 @@ def find_compiler() -> list[str]:
 
 def _torch_folders() -> tuple[list[str], list[str]]:
     """Those of its headers and of its libraries, which conda-forge and Linux distributions move."""
+    # The import complains of a CUDA toolkit without a GPU, and the launcher needs neither.
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    was_disabled, logger.disabled = logger.disabled, True
     try:
         from torch.utils import cpp_extension  # slow to import, so only a build does
     except ImportError:  # it needs setuptools, which a slim image may lack
         root = Path(torch.__file__).parent
         return [str(root / "include")], [str(root / "lib")]
+    finally:
+        logger.disabled = was_disabled
     return cpp_extension.include_paths(), cpp_extension.library_paths()
 
 

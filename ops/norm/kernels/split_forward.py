@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...core.addressing import cdiv, locate, offsets
+from ...core.addressing import cdiv, lie_alike, locate, offsets
 from ...core.dtypes import convert
 from ...core.language import jit, tl
 from ...core.plan import Number, Operand, Plan, ScalarArgument, integer
@@ -24,6 +24,11 @@ class SplitLayout(NamedTuple):
     columns: int
     """In a step of the second reading."""
     slots: int
+    alike: bool
+    """x and y share their offsets."""
+    one_channel: bool
+    """A row has a single weight and bias."""
+    long_channels: bool
 
 
 @jit
@@ -68,7 +73,6 @@ def split_norm(
     length: tl.tensor,
     spatial_size: tl.tensor,
     TILE: tl.tuple,
-    LONG_CHANNELS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program for each split of a row, of this `length`. Without a `workspace`, that is the whole row."""
@@ -93,6 +97,12 @@ def split_norm(
     rstd = inverse_deviation(variance, eps)
     record(statistics, row, own == 0, mean, variance, rstd)
 
+    scale, shift = rstd, None
+    if TILE.one_channel:
+        if weight is not None:
+            scale *= tl.load(weight[0] + offsets(weight, (row,))).to(COMPUTE)
+        if bias is not None:
+            shift = tl.load(bias[0] + offsets(bias, (row,))).to(COMPUTE)
     start = own.to(INDEX) * length
     steps = tl.cdiv(tl.minimum(length, width - start), COLUMNS)
     for step in range(steps):
@@ -100,18 +110,21 @@ def split_norm(
         first = start + (steps - 1 - step) * COLUMNS
         column = first + tl.arange(0, COLUMNS)
         live = column < width
-        values = tl.load(x[0] + offsets(x, (row, column)), live, 0, eviction_policy="evict_first")
-        values = (values.to(COMPUTE) - mean) * rstd
-        if weight is not None:
-            values *= _parameter(weight, row, first, column, width, spatial_size, LONG_CHANNELS, COMPUTE)
+        at = offsets(x, (row, column))
+        values = (tl.load(x[0] + at, live, eviction_policy="evict_first").to(COMPUTE) - mean) * scale
+        if weight is not None and not TILE.one_channel:
+            values *= _parameter(weight, row, first, column, width, spatial_size, TILE.long_channels, COMPUTE)
         if bias is not None:
-            values += _parameter(bias, row, first, column, width, spatial_size, LONG_CHANNELS, COMPUTE)
+            if TILE.one_channel:
+                values += shift
+            else:
+                values += _parameter(bias, row, first, column, width, spatial_size, TILE.long_channels, COMPUTE)
         if EPILOGUE is not None:
             rows = row + tl.zeros((1, 1), INDEX)
             values *= tl.reshape(
                 EPILOGUE(epilogue, rows, rows >= 0, first, column[None, :], live[None, :], COMPUTE), (COLUMNS,)
             )
-        y_pointers = y[0] + offsets(y, (row, column))
+        y_pointers = y[0] + (at if TILE.alike else offsets(y, (row, column)))
         tl.store(y_pointers, convert(values, y[0].dtype.element_ty), live, eviction_policy="evict_first")
 
 
@@ -161,8 +174,12 @@ def normalise_split_rows(
         width=integer(width, vector),
         length=integer(length, vector),
         spatial_size=integer(spatial_size, vector) if spatial_size else None,
-        TILE=SplitLayout(lanes, tuple(range(tile.vectors)), columns, tile.slots(device)),
-        LONG_CHANNELS=spatial_size >= columns,
+        TILE=SplitLayout(
+            *(lanes, tuple(range(tile.vectors)), columns, tile.slots(device)),
+            alike=lie_alike(x, y),
+            one_channel=spatial_size == width,
+            long_channels=spatial_size >= columns,
+        ),
         INDEX=index,
         threads=tile.threads,
     )

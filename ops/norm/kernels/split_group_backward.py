@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...core.addressing import cdiv, offsets, power_of_two
+from ...core.addressing import cdiv, lie_alike, offsets, power_of_two
 from ...core.dtypes import compute_type, convert
 from ...core.language import jit, tl
 from ...core.plan import Plan, Tensor, integer, real
@@ -33,6 +33,8 @@ class SplitGroupLayout(NamedTuple):
     subtiles: tuple[int, ...]
     """A step takes these, of `lanes` columns each."""
     slots: int
+    alike: bool
+    """The gradients have the offsets of x."""
 
 
 @jit
@@ -46,12 +48,15 @@ def _bounds(split: tl.tensor, extent: tl.tuple, split_extent: tl.tuple) -> tl.tu
 
 
 @jit
-def _load_and_keep(
-    source: tl.tuple, row: tl.tensor, channel: tl.tensor, column: tl.tensor, present: tl.tensor, spatial_size: tl.tensor
-) -> tl.tensor:
-    """The first reading asks the cache to keep what it loads for the second."""
-    pointers = source[0] + offsets(source, (row, channel, column))
-    return tl.load(pointers, present & (column < spatial_size), 0, eviction_policy="evict_last")
+def _pointers(operand: tl.tuple, x: tl.tuple, at: tl.tuple, TILE: tl.tuple) -> tl.tensor:
+    return operand[0] + (offsets(x, at) if TILE.alike else offsets(operand, at))
+
+
+@jit
+def _load_and_keep(inputs: tl.tuple, at: tl.tuple, mask: tl.tensor, TILE: tl.tuple) -> tl.tuple:
+    """The gradient and x. The first reading asks the cache to keep what it loads for the second."""
+    grad = tl.load(_pointers(inputs.grad, inputs.x, at, TILE), mask, 0, eviction_policy="evict_last")
+    return grad, tl.load(inputs.x[0] + offsets(inputs.x, at), mask, 0, eviction_policy="evict_last")
 
 
 @jit
@@ -83,11 +88,11 @@ def _measure(
         grad_dot = tl.zeros((TILE.channels, TILE.lanes), COMPUTE)
         for first in range(start, stop, TILE.lanes * len(TILE.subtiles)):
             columns = [first + i * TILE.lanes + tl.arange(0, TILE.lanes)[None, :].to(row.dtype) for i in TILE.subtiles]
-            g = [_load_and_keep(inputs.grad, row, channel, column, present, spatial_size) for column in columns]
-            values = [_load_and_keep(inputs.x, row, channel, column, present, spatial_size) for column in columns]
+            loaded = [_load_and_keep(inputs, (row, channel, c), present & (c < spatial_size), TILE) for c in columns]
             for i in tl.static_range(len(TILE.subtiles)):
-                grad_sum += g[i].to(COMPUTE)
-                grad_dot += g[i].to(COMPUTE) * (values[i].to(COMPUTE) - pivot)
+                g, values = loaded[i]
+                grad_sum += g.to(COMPUTE)
+                grad_dot += g.to(COMPUTE) * (values.to(COMPUTE) - pivot)
         channel_sum = tl.sum(grad_sum, 1, keep_dims=True)
         channel_dot = (tl.sum(grad_dot, 1, keep_dims=True) - (mean - pivot) * channel_sum) * rstd
         if partials.weight is not None:
@@ -136,20 +141,19 @@ def split_group_backward(
             channel = base + tl.arange(0, TILE.channels)[:, None].to(INDEX)
             present = channel < extent.channels
             weights = channel_weights(inputs.weight, row % groups, channel, present, COMPUTE)
+            mean_sum, mean_dot = grad_sum * per_element, grad_dot * per_element * rstd
             steps = tl.cdiv(stop - start, COLUMNS)
             for step in range(steps):
                 # Backwards, since the end was read last.
                 column = start + (steps - 1 - step) * COLUMNS + tl.arange(0, COLUMNS)[None, :].to(INDEX)
                 at, mask = (row, channel, column), present & (column < extent.spatial_size)
-                g = tl.load(inputs.grad[0] + offsets(inputs.grad, at), mask, 0, eviction_policy="evict_first")
+                g = tl.load(_pointers(inputs.grad, inputs.x, at, TILE), mask, eviction_policy="evict_first")
                 h = g.to(COMPUTE) * weights
                 if not FIXED:
-                    values = tl.load(inputs.x[0] + offsets(inputs.x, at), mask, 0, eviction_policy="evict_first")
-                    values = values.to(COMPUTE)
-                    h -= grad_sum * per_element
-                    h -= (values - mean) * rstd * (grad_dot * per_element)
+                    values = tl.load(inputs.x[0] + offsets(inputs.x, at), mask, eviction_policy="evict_first")
+                    h = h - mean_sum - (values.to(COMPUTE) - mean) * mean_dot
                 result = convert(h * rstd, d_x[0].dtype.element_ty)
-                tl.store(d_x[0] + offsets(d_x, at), result, mask, eviction_policy="evict_first")
+                tl.store(_pointers(d_x, inputs.x, at, TILE), result, mask, eviction_policy="evict_first")
 
 
 def split_tile(count: int, itemsize: int) -> SplitTile:
@@ -186,11 +190,13 @@ def split_group_gradients(
     outputs = [out for out in (d_weight, d_bias) if out]
     partials = allocate_partials(plan, samples * chunks, outputs)
     workspace = allocate_workspace(plan, x, samples * groups, splits) if d_x and not fixed_statistics else None
+    target = shape.operand(d_x) if d_x else None
+    alike = lie_alike(inputs.x, inputs.grad, target)
     plan.launch(
         split_group_backward,
         samples * groups * splits,
         inputs=inputs,
-        d_x=d_x and shape.operand(d_x),
+        d_x=target,
         partials=Partials(weight=d_weight and partials[0], bias=d_bias and partials[-1]),
         workspace=workspace,
         groups=integer(groups),
@@ -198,7 +204,7 @@ def split_group_gradients(
         extent=shape.extent(x.vector),
         split_extent=GroupExtent(integer(span, x.vector if spatial_size == 1 else 1), integer(length, x.vector)),
         per_element=real(1 / (channels * spatial_size), compute_type(x.dtype)),
-        TILE=SplitGroupLayout(rows, lanes, tuple(range(columns // lanes)), tile.slots(device)),
+        TILE=SplitGroupLayout(rows, lanes, tuple(range(columns // lanes)), tile.slots(device), alike),
         FIXED=fixed_statistics,
         INDEX=index,
         threads=tile.threads,
