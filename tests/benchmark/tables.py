@@ -11,7 +11,13 @@ LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "fused": "with fu
 LABELS |= {name: peer.label for name, peer in PEERS.items()}
 STEP_COLUMNS = ("ours", "fused", "liger", "compile")
 WHOLE_STEP_LABELS = {"native": "eager", "ours": "block", "fused": "fuse", "compile": "torch.compile"}
-HEADINGS = {STEP_GROUP: "Whole steps", "conv": "Batch norm, pooling, upsampling and padding"}
+HEADINGS = {
+    STEP_GROUP: "Whole steps",
+    "conv": "Batch norm, pooling, upsampling and padding",
+    "tail": "Indexing, small ops and scans",
+    "matmul": "Matrix products with an odd side",
+    "weak": "Awkward shapes",
+}
 NO_GPU = "No GPU: the cases were shrunk and interpreted, so these times mean nothing."
 
 

@@ -52,7 +52,7 @@ def whole_tile(rows: int, is_small: bool, operands: int) -> ColumnTile:
 
 def partials_tile(itemsize: int, operands: int) -> ColumnTile:
     """Long programs leave few partial sums to pool."""
-    return ColumnTile(64 * itemsize, 128, 4 // operands, 3, 0)
+    return ColumnTile(64 * itemsize, 128, 8 if itemsize == 2 and operands == 1 else 4 // operands, 3, 0)
 
 
 def results_tile(itemsize: int, operands: int) -> ColumnTile:

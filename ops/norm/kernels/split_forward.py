@@ -132,6 +132,8 @@ def split_tile(width: int, itemsize: int) -> SplitTile:
     """Small splits keep what is in flight within the cache. Half precision needs larger ones to repay the exchange."""
     if width * itemsize <= 2**16 or width * itemsize > 2**22:
         return SplitTile(256, 4, 4)
+    if itemsize == 2 and width > 2**20:
+        return SplitTile(256, 4, 8)
     return SplitTile(128, 4, 4) if itemsize == 2 else SplitTile(128, 8, 1)
 
 

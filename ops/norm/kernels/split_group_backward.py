@@ -160,6 +160,8 @@ def split_tile(count: int, itemsize: int) -> SplitTile:
     """For a group of `count` elements. The largest ones need more threads, since their splits are too few."""
     if count * itemsize > 2**22:
         return SplitTile(512, 2, 8)
+    if itemsize == 2 and count >= 2**18:
+        return SplitTile(256 if count >= 2**20 else 128, 4, 4)
     return SplitTile(128, 1, 8) if itemsize == 2 else SplitTile(256, 2, 2)
 
 
