@@ -8,7 +8,8 @@ With n = (x - mean) * rstd, the upstream gradient g and h = g * weight:
 In the code, `grad_sum` is the sum or mean of h, and `grad_dot` that of h * n. RMS norm has no mean, and no `grad_sum`.
 
 One pass gives all three. A few long-lived programs each keep partial sums of the columns in registers. Rows too wide
-for that are split among programs, after a first pass (split_row_backward.py) that finds the two sums along each row.
+for that are split among programs, which swap the two sums along each row (wide_row_backward.py), or get them from a
+first pass (split_row_backward.py).
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from ...engines.rows import (
     column_subtiles,
     first_row,
     is_columnar,
+    is_flat,
     load_remainder,
     load_subtiles,
     load_vector,
@@ -44,6 +46,7 @@ from ...engines.rows import (
 )
 from .backward_inputs import BackwardInputs
 from .split_row_backward import sum_gradients
+from .wide_row_backward import wide_row_gradients
 
 
 @jit
@@ -194,6 +197,10 @@ def row_norm_gradients(
         as_matrix(grad, axis), as_matrix(x, axis), as_vector(weight), as_vector(means), as_vector(rstds)
     )
 
+    in_vectors = width % x.vector == 0 and all([is_flat(one) and one.aligned for one in (x, grad, d_x or x)])
+    is_wide = in_vectors and not has_epilogue and (splits > 1 or width > 8192)
+    if is_wide and d_x and wide_row_gradients(plan, inputs, axis, rows, width, d_x, (d_weight, d_bias), index):
+        return
     row_sums = None
     if splits > 1 and d_x:
         row_sums = sum_gradients(plan, inputs, rows, width, index, epilogue)

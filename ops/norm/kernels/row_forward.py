@@ -97,6 +97,8 @@ def forward_tile(
     if columnar and columns <= 1024:
         rows = max(SECTOR_BYTES // itemsize, 2048 // columns)
         return RowTile(rows, columns, max(32, rows * columns // (8 * vector)))
+    if 64 < width <= 96 and width % vector == 0 and not has_epilogue:
+        return RowTile(512 * vector // columns, columns // 4, 128, subtiles=3)  # no idle lanes
     if columns <= 128:
         # With more threads than columns, the compiler loads the parameters in the layout of the rows.
         return RowTile(512 * vector // columns, columns, 256)

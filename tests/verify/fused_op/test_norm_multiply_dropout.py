@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import bfloat16, float16, float32
 
 import xpu_extension
-from tests.benchmark.case import EPS, Benchmark, Operand, bf16, fp16, maker, training
+from tests.benchmark.case import EPS, Benchmark, Operand, bf16, fp16, fp32, maker, training
 from tests.benchmark.tuning import shapes
 from tests.verify.accuracy import assert_accurate
 from tests.verify.compare import Case, gradients
@@ -108,13 +108,14 @@ BENCHMARKS = [
     *gating_benchmarks("norms", bf16(131072, 512)),
     *gating_benchmarks("norms", fp16(65536, 1024)),
     gating_benchmarks("other", bf16(20000, 3072))[1],
+    *gating_benchmarks("weak", fp32(32768, 768)),
 ]
 
 
 def sweeps():
     from tests.benchmark.tuning import candidates
 
-    for x in (shapes.rows_of(bf16, width) for width in (512, 1024, 3072)):
+    for x in *(shapes.rows_of(bf16, width) for width in (512, 1024, 3072)), fp32(32768, 768):
         yield from candidates.epilogue_sweeps(*gating_benchmarks("", x), x)
 
 

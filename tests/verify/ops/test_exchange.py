@@ -22,6 +22,7 @@ WIDE = [
     softmax(LOG, "more pieces than run at once", (301, 50_257), gpu=True),
     softmax(PLAIN, "a row of the most pieces", (2, 4_200_001), gpu=True),
     group("more pieces than run at once", (24, 64, 128, 128), 4, torch.bfloat16, gpu=True),
+    norm("the backward of many wide rows", (1001, 20_000), gpu=True),
     norm("many rows transposed into the output first", (200, 300_000), x={"order": (1, 0)}, gpu=True),
 ]
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import bfloat16, float16, float32, float64
 
-from tests.benchmark.case import EPS, bf16, channel_norm_benchmarks, fp32
+from tests.benchmark.case import EPS, bf16, channel_norm_benchmarks, fp16, fp32
 from tests.benchmark.tuning import shapes
 from tests.verify.compare import (
     Case,
@@ -146,6 +146,11 @@ BENCHMARKS = [
     *channel_norm_benchmarks("norms", group_norm, bf16(8, 320, 128, 128)),
     channel_norm_benchmarks("other", group_norm, bf16(64, 256, 28, 28))[1],
     channel_norm_benchmarks("other", group_norm, bf16(128, 1024, 14, 14))[1],
+    *(
+        row
+        for x in (fp16(32, 256, 32, 32), fp16(16, 640, 32, 32))
+        for row in channel_norm_benchmarks("weak", group_norm, x)
+    ),
 ]
 
 
@@ -159,7 +164,11 @@ def sweeps():
     for x in bf16(8, 320, 128, 128), bf16(2, 512, 256, 256):
         yield from candidates.group_split_sweeps(*channel_norm_benchmarks("", group_norm, x))
     sizes = (256, 28), (512, 28), (256, 14), (1024, 14), (2048, 7), (64, 56), (256, 27)
-    for x in [*(bf16(128, channels, side, side) for channels, side in sizes), fp32(128, 512, 14, 14)]:
+    for x in [
+        *(bf16(128, channels, side, side) for channels, side in sizes),
+        fp32(128, 512, 14, 14),
+        fp16(32, 256, 32, 32),
+    ]:
         yield from candidates.group_sweeps(*channel_norm_benchmarks("", group_norm, x))
 
 

@@ -130,6 +130,7 @@ LAYOUTS = [
     norm("channels moved last", (2, 7, 9, 48), x={"order": (0, 3, 1, 2)}),
     norm("channels_last over three dims", (3, 6, 5, 7), dims=3, x={"order": CHANNELS_LAST}),
     norm("transposed parameters", (5, 8, 16), dims=2, weight={"order": TRANSPOSED}, bias={"order": TRANSPOSED}),
+    sized((22, 12_296), bfloat16),
     norm("wide and transposed", (3, 33_001), x={"order": TRANSPOSED}, upstream={"order": TRANSPOSED}),
 ]
 
@@ -156,6 +157,9 @@ LARGE = [
     sized((401, 40_001), float16, gpu=True),
     sized((100, 151_552), bfloat16, gpu=True),
     sized((16384, 1024), gpu=True),
+    sized((1001, 32768), bfloat16, gpu=True),
+    sized((515, 9000), gpu=True),
+    norm("wide, large, no parameters", (700, 20_000), float16, weight=None, bias=None, gpu=True),
     sized((1024, 8192), gpu=True),
     sized((300, 33_001), gpu=True),
     sized((600, 4096), float64, gpu=True),
@@ -271,6 +275,12 @@ BENCHMARKS = [
     layer_norm_backward_benchmark("other", bf16(2048, 12288)),
     layer_norm_benchmark("other", fp32(24, 1048576)),
     layer_norm_backward_benchmark("other", bf16(2048, 1024)),
+    layer_norm_backward_benchmark("other", fp32(24, 1048576)),
+    *(layer_norm_benchmark("weak", x) for x in (bf16(401408, 96), fp32(200704, 96))),
+    *(
+        layer_norm_backward_benchmark("weak", x)
+        for x in (bf16(1536, 32768), bf16(3072, 16384), fp32(2048, 12288), bf16(4096, 1280))
+    ),
 ]
 
 
@@ -280,7 +290,16 @@ def survey(rng):
 
 def sweeps():
     from tests.benchmark.tuning import candidates
+    from xpu_extension.ops.engines.rows import RowTile
+    from xpu_extension.ops.norm.kernels import wide_row_backward
 
+    for x in bf16(401408, 96), fp32(200704, 96):
+        thirds = [RowTile(rows, 32, threads, 3) for rows in (16, 32, 64, 128) for threads in (64, 128, 256)]
+        sweep = candidates.row_forward_sweep(layer_norm_benchmark("", x), x)
+        yield sweep._replace(candidates=[*sweep.candidates, *thirds])
+    tiles = [wide_row_backward.WideTile(rows, threads) for rows in (2, 4, 8) for threads in (128, 256, 512)]
+    for x in bf16(1536, 32768), bf16(2048, 12288), fp32(2048, 12288):
+        yield candidates.Sweep(layer_norm_backward_benchmark("", x), [(wide_row_backward, "wide_tile")], tiles)
     widths = 128, 192, 384, 768, 1536, 4096, 1001, 3001, 5001, 5120, 8192, 12288
     matrices = [shapes.rows_of(bf16, width) for width in widths]
     matrices += [shapes.rows_of(fp32, width) for width in (256, 1024, 4096)]
