@@ -216,6 +216,24 @@ class Launch:
     fuse_multiply_add: bool
 
 
+@dataclass(slots=True)
+class Call:
+    """A call of an op through the dispatcher. An argument is a Tensor, a Scalar, a constant or a list of those."""
+
+    overload: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    results: tuple[Tensor | None, ...]
+    after: int
+    """The number of launches that come before it."""
+
+
+Layout = tuple[torch.dtype, Sequence[int], Sequence[int] | None]
+"""A dtype, a shape, and strides or None for contiguous ones."""
+
+Result = Tensor | list[Tensor] | None
+
+
 class InRange(NamedTuple):
     """Guard: the scalar in `slot` lies within the limits. Infinity and NaN pass unless it must be `finite`."""
 
@@ -243,19 +261,39 @@ class Apart(NamedTuple):
 
 
 class Plan:
-    """Buffers to allocate and kernels to launch for one kind of call. A planner fills it in."""
+    """Buffers to allocate, kernels to launch and ops to call for one kind of call. A planner fills it in."""
 
-    __slots__ = ("apart", "buffers", "device", "inputs", "launches", "ranges", "results", "written")
+    __slots__ = (
+        "apart",
+        "atomics",
+        "buffers",
+        "calls",
+        "device",
+        "inputs",
+        "launches",
+        "needs_spare_memory",
+        "ranges",
+        "results",
+        "sources",
+        "written",
+    )
 
     def __init__(self, device: Device, inputs: int) -> None:
         self.device = device
         self.inputs = inputs
+        self.sources: Sequence[Tensor | Scalar] = ()
+        """The inputs, by slot."""
         self.buffers: list[Tensor] = []
+        """The later slots: what the plan allocates, and what its calls return."""
         self.launches: list[Launch] = []
+        self.calls: list[Call] = []
         self.written: list[int] = []
         self.ranges: list[InRange] = []
         self.apart: list[Apart] = []
-        self.results: tuple[Tensor | None, ...] = ()
+        self.atomics = False
+        self.needs_spare_memory = False
+        """PyTorch's kernel takes less, and so gets the call if memory runs out. Such a plan writes no input."""
+        self.results: tuple[Result, ...] = ()
 
     def allocate(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
         """An uninitialised output or scratch buffer, contiguous by default."""
@@ -284,6 +322,30 @@ class Plan:
             raise Unsupported("too large for the device's grid")
         warps = max(1, min(threads, device.max_threads) // device.warp_size)
         self.launches.append(Launch(kernel, (programs, 1, 1), arguments, warps, fuse_multiply_add))
+
+    def call(
+        self, overload: Any, /, *arguments: Any, results: Sequence[Layout | None] = (), **keywords: Any
+    ) -> tuple[Any, ...]:
+        """Call an op such as `aten.sort.stable`, after the launches so far. It may write to its arguments.
+
+        `results` has the layout of each tensor that the op returns, those in lists included, or None to drop it.
+        Returns a `Tensor` or None for each. A result with other strides or an unaligned address is copied to fit.
+        """
+        tensors = tuple([layout and self.allocate(*layout) for layout in results])
+        self.calls.append(Call(overload, arguments, keywords, tensors, len(self.launches)))
+        return tensors
+
+    def uses_atomics(self) -> None:
+        """The results depend on timing, so the call goes to PyTorch whenever deterministic mode is on."""
+        self.atomics = True
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        """Whether it is its slot's tensor, and not some other view of that."""
+        base = self.buffers[tensor.slot - self.inputs] if tensor.slot >= self.inputs else self.sources[tensor.slot]
+        return tensor is base or (
+            not tensor.byte_offset
+            and (tensor.dtype, tensor.shape, tensor.strides) == (base.dtype, base.shape, base.strides)
+        )
 
 
 @cached

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from .example import Example
-from .plan import Tensor
+from .plan import Result
+from .screen import Screen
 
-Planner = Callable[..., Tensor | tuple[Tensor | None, ...]]
+Planner = Callable[..., Result | tuple[Result, ...]]
 """Takes an empty `Plan` and the overload's arguments in schema order. Fills the plan in and returns the results."""
 
 P = TypeVar("P", bound=Planner)
@@ -31,6 +32,8 @@ class Op:
     """Scalar arguments that reach the planner as values. Each value gets a plan of its own."""
     may_be_empty: tuple[str, ...] = ()
     """Tensor arguments that do not send the call to PyTorch by being empty."""
+    screen: Screen | None = None
+    """PyTorch's kernel is the rule for this op. A call that is screened out or declined counts as no fallback."""
     decomposition: Callable[..., Any] | None = None
     """A kernel composed of ATen ops, for devices on which PyTorch has none."""
     namespace: str = "aten"

@@ -28,6 +28,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = vars(torch._C)["_any_requires_grad"]
 is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 without_torch_function = torch._C.DisableTorchFunction
+is_deterministic = torch._C._get_deterministic_algorithms
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 has_names: Callable[[torch.Tensor], bool] | None = getattr(torch.Tensor, "has_names", None)
 
@@ -104,6 +105,21 @@ def has_kernel(namespace: str, name: str, dispatch_key: str) -> bool:
 
 def schema_of(overload: Any) -> torch.FunctionSchema:
     return overload._schema
+
+
+def is_overload(value: object) -> bool:
+    return isinstance(value, torch._ops.OpOverload)
+
+
+def bound_arguments(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Every argument in schema order, with defaults filled in."""
+    declared, left = overload._schema.arguments, dict(kwargs)
+    rest = declared[len(args) :]
+    missing = [argument.name for argument in rest if argument.name not in left and not argument.has_default_value()]
+    values = [*args, *[left.pop(argument.name, argument.default_value) for argument in rest]]
+    if missing or left or len(args) > sum(not argument.kwarg_only for argument in declared):
+        raise TypeError(f"the arguments of a call do not fit {overload._schema}")
+    return values
 
 
 def kernel_caller(overload: Any) -> Callable[..., Any]:
@@ -218,3 +234,14 @@ def allocator_for(device: torch.device) -> Callable[[Sequence[int], Sequence[int
     """`empty_strided` on `device`, which must be the current one."""
     direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
     return direct or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))
+
+
+@contextlib.contextmanager
+def as_written(device_type: str) -> Iterator[None]:
+    """Ops run with the arguments that they are given: below autograd, autocast and `__torch_function__`."""
+    with (
+        without_torch_function(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch.autocast(device_type, enabled=False),
+    ):
+        yield

@@ -10,7 +10,11 @@ from .._compat.torch_api import overload_of, schema_of
 from .._runtime.selection import nearest, plain_name
 from ..ops import OPS
 
-_KEYABLE = re.compile(r"(Optional\[)?(Tensor|List\[Tensor]|(List\[)?(int|float|bool|number)]?|str|Device)]?")
+_KEYABLE = re.compile(
+    r"(Optional\[)?(Tensor|List\[(Tensor|Optional\[Tensor])]|(List\[)?(int|float|bool|number)]?|str|Device)]?"
+)
+_READ_AT_EACH_CALL = re.compile(r"(Optional\[)?(number|float)]?|List\[number]")
+_RESULTS = "Tensor", "List[Tensor]"
 
 
 def resolve_overload(overload: object) -> str:
@@ -34,16 +38,16 @@ def require_plannable(name: str, keyed: Sequence[str]) -> None:
     overload = overload_of("aten", name)
     schema = schema_of(overload)
     types = {argument.name: str(argument.type) for argument in schema.arguments}
-    scalars = [argument for argument, kind in types.items() if re.fullmatch(r"(Optional\[)?(number|float)]?", kind)]
+    scalars = [argument for argument, kind in types.items() if _READ_AT_EACH_CALL.fullmatch(kind)]
     if unknown := [argument for argument in keyed if argument not in scalars]:
         raise ValueError(
             f"keyed: {name} has no scalar argument {unknown[0]!r}. It has: {', '.join(scalars) or 'none'}."
         )
     obstacles = [f"takes a {kind}" for kind in types.values() if not _KEYABLE.fullmatch(kind)]
-    obstacles += [f"returns a {result.type}" for result in schema.returns if str(result.type) != "Tensor"]
+    obstacles += [f"returns a {result.type}" for result in schema.returns if str(result.type) not in _RESULTS]
     obstacles += ["returns a view" for result in schema.returns if result.alias_info and not result.alias_info.is_write]
     obstacles += ["changes a tensor's shape or storage"] * (torch.Tag.inplace_view in overload.tags)
     obstacles += ["takes no tensor"] * (not any("Tensor" in kind for kind in types.values()))
-    obstacles += ["returns nothing"] * (not schema.returns)
+    obstacles += ["returns nothing and writes nothing"] * (not schema.returns and not schema.is_mutable)
     if obstacles:
         raise ValueError(f"{name} {obstacles[0]}, which a plan cannot express. Use extend.function instead.")

@@ -125,9 +125,10 @@ def _reaches(op: Op, backend: Backend) -> bool:
 def _install(launcher: Launcher, ops: Sequence[Op], shortcuts: Sequence[Shortcut] = ()) -> list[_Library]:
     libraries = {name: _Library(torch.library.Library(name, "IMPL"), []) for name in {op.namespace for op in ops}}
     try:
-        for op in ops:
-            libraries[op.namespace].overloads.append(op.overload)
-            launcher.install(op.overload, libraries[op.namespace].handle)
+        for namespace, library in libraries.items():
+            chosen = [op for op in ops if op.namespace == namespace]
+            library.overloads.extend([op.overload for op in chosen])
+            launcher.install(chosen, library.handle)
         for shortcut in shortcuts:
             libraries["aten"].overloads.append(shortcut.composite)
             shortcut.install(libraries["aten"].handle, launcher.backend)

@@ -6,7 +6,8 @@ import functools
 import os
 import sysconfig
 import threading
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -14,6 +15,9 @@ from .._base.errors import StrictError, describe, warn_once
 from .._runtime.backend import Backend
 from .._runtime.blocks import Block
 from .._runtime.report import Totals
+
+if TYPE_CHECKING:
+    from ..ops.core.registry import Op
 
 VARIABLE = "XPU_EXTENSION_LAUNCHER"
 
@@ -26,7 +30,7 @@ class Launcher(Protocol):
     overrides: dict[str, Any]
     """By overload. These outlive a registration, and so do the plans that they hold."""
 
-    def install(self, overload: str, library: torch.library.Library) -> None: ...
+    def install(self, ops: Sequence[Op], library: torch.library.Library) -> None: ...
 
     def update(self, overload: str) -> None:
         """Follow a change in the registry."""

@@ -32,7 +32,7 @@ def call_function(signature: Signature, values: Sequence[Any]) -> Any:
             # After an unplanned error an input may be half written, and PyTorch's kernel would start from that.
             if writes and not isinstance(error, Decline):
                 raise
-            return refusal_for(op.overload, error, "raised an error")
+            return refusal_for(op, error, "raised an error")
         result = checked_result(contract, result, values)
     if judge:
         judge(result)

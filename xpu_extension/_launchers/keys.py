@@ -28,7 +28,7 @@ def key_readers(signature: Signature) -> list[Callable[[Any], Hashable]]:
     def tensors(values: list[torch.Tensor]) -> Hashable:
         return tuple(map(tensor, values))
 
-    readers: dict[Role, Callable[[Any], Hashable]] = {Role.TENSOR: tensor, Role.TENSORS: tensors, Role.SCALAR: type}
+    readers: dict[Role, Callable[[Any], Hashable]] = {Role.TENSOR: tensor, Role.LIST: tensors, Role.SCALAR: type}
     types = [str(argument.type) for argument in schema_of(signature.overload).arguments]
     return [
         readers.get(role, exact if "float" in kind or "number" in kind else _constant)

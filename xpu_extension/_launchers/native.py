@@ -57,7 +57,7 @@ class NativeKernel:
         outer, state.falling_back = state.falling_back, True
         try:
             if on_copies:
-                args = [arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
+                args, kwargs = _cloned(list(args)), {name: _cloned(value) for name, value in kwargs.items()}
             return self(args, kwargs)
         finally:
             state.falling_back = outer
@@ -67,3 +67,9 @@ class NativeKernel:
             if position < len(args) and isinstance(args[position], int | float | complex):
                 return True
         return False
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_cloned(item) for item in value]
+    return value.clone() if isinstance(value, torch.Tensor) else value

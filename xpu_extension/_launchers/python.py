@@ -15,11 +15,12 @@ from .._base.errors import StrictError
 from .._compat.torch_api import hide_from_dynamo, without_torch_function
 from .._runtime.backend import Backend
 from .._runtime.blocks import Block, current
-from .._runtime.refusal import Refusal, refusal_for
+from .._runtime.refusal import OUT_OF_MEMORY, UNCOUNTED, Refusal, refusal_for
 from .._runtime.report import Totals
 from .._runtime.selection import Selection
 from .._runtime.signature import MAX_PLANS, Signature
 from ..ops import OPS
+from ..ops.core.plan import Plan
 from ..ops.core.registry import Op, op_for
 from .functions import call_function
 from .keys import key_readers
@@ -39,15 +40,16 @@ class PythonLauncher:
         self.transient_failures: list[tuple[Override, Hashable]] = []
         self._warned = False
 
-    def install(self, overload: str, library: torch.library.Library) -> None:
-        self.update(overload)
+    def install(self, ops: Sequence[Op], library: torch.library.Library) -> None:
         # The dispatcher warns of the first override only. Changing the filters each time would repeat other warnings.
         with contextlib.ExitStack() as stack:
             if not self._warned:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "Warning only once for all operators", UserWarning)
-            self.overrides[overload].install(library)
-        self._warned |= OPS[overload].namespace == "aten"
+            for op in ops:
+                self.update(op.overload)
+                self.overrides[op.overload].install(library)
+        self._warned |= library.ns == "aten"
 
     def update(self, overload: str) -> None:
         if overload not in self.overrides:
@@ -70,6 +72,24 @@ class _Served(NamedTuple):
     replay: Replay
     elements: int
     """In its largest tensor."""
+
+
+def _within_override(plan: Plan, replay: Replay) -> Replay:
+    """The ops that the plan calls stay native, and PyTorch gets the call if there is no memory to spare."""
+    if not (plan.calls or plan.needs_spare_memory):
+        return replay
+    needs_spare_memory = plan.needs_spare_memory
+
+    def scoped(*values: Any) -> Any:
+        try:
+            with standing_aside():
+                return replay(*values)
+        except torch.OutOfMemoryError:
+            if not needs_spare_memory:
+                raise
+        return OUT_OF_MEMORY
+
+    return scoped
 
 
 class Override:
@@ -112,7 +132,7 @@ class Override:
         if block is None or self._op is None or state.falling_back:
             return self._native(args, kwargs)
         if self.name not in block.overloads:
-            return self._native.fall_back(args, kwargs)
+            return self._native(args, kwargs) if self._op.screen else self._native.fall_back(args, kwargs)
         if self._op.function:
             with standing_aside():
                 outcome = call_function(self.signature, self.signature.complete(args, kwargs))
@@ -145,9 +165,10 @@ class Override:
                 inputs = self.signature.inputs(values)
                 sizes = [value.numel() for *_, value in inputs if isinstance(value, torch.Tensor)]
                 elements = max(sizes + [buffer.numel for buffer in plan.buffers])
-                outcome = _Served(build_replay(plan, place, inputs, self.signature.defaults), elements)
+                replay = build_replay(plan, place, inputs, self.signature.defaults)
+                outcome = _Served(_within_override(plan, replay), elements)
         except Exception as error:
-            outcome = refusal_for(self.name, error)
+            outcome = refusal_for(self.signature.op, error)
         if len(self._plans) >= MAX_PLANS:
             self.forget_plans()
         self._plans[key] = outcome
@@ -156,6 +177,8 @@ class Override:
         return outcome
 
     def _fall_back(self, block: Block, refusal: Refusal, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if refusal is UNCOUNTED:
+            return self._native(args, kwargs)
         block.counts[self.name, refusal.reason] += 1
         if block.strict and refusal.strict_error:
             # An invalid call gets PyTorch's own error. Copies keep a valid one from changing its inputs.

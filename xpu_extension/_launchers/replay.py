@@ -1,4 +1,4 @@
-"""Running a plan from Python: check its guards, allocate its buffers and launch its kernels.
+"""Running a plan from Python: check its guards, allocate its buffers, launch its kernels and call its ops.
 
 A loop over the plan would cost as much as the PyTorch op that it replaces, so the plan is written out as a function:
 
@@ -24,11 +24,12 @@ from typing import Any
 import torch
 
 from .._compat import triton_api
-from .._compat.torch_api import allocator_for
-from .._runtime.refusal import OUT_OF_RANGE, OVERLAP
+from .._compat.torch_api import allocator_for, as_written, is_deterministic
+from .._runtime.refusal import DETERMINISTIC, OUT_OF_RANGE, OVERLAP
 from .._runtime.signature import Input
-from ..ops.core.plan import Number, Plan, Tensor
-from ..ops.core.variant import Argument, Variant, split
+from ..ops.core.plan import VECTOR_BYTES, Call, Number, Plan, Scalar, Tensor
+from ..ops.core.variant import Argument, Variant
+from .schedule import schedule
 
 Replay = Callable[..., Any]
 """Takes the op's arguments in schema order. Returns its results, or a str: the reason that a guard failed."""
@@ -47,6 +48,8 @@ def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defau
         objects.append(f"a{position}" if item is None else f"a{position}[{item}]")
         read = "" if not isinstance(value, torch.Tensor) else ".data_ptr()" if value.device == place else ".item()"
         lines.append(f"p{slot} = {objects[slot]}{read}")
+    if plan.atomics:
+        lines.append("if is_deterministic(): return DETERMINISTIC")
     for slot, low, high, finite in plan.ranges:
         outside = f"not {names(low)} <= p{slot} <= {names(high)}"
         lines.append(f"if {outside}{'' if finite else f' and isfinite(p{slot})'}: return OUT_OF_RANGE")
@@ -54,20 +57,75 @@ def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defau
         near = f"{names(guard.low)} < (distance := p{guard.other} - p{guard.written}) < {names(guard.high)}"
         interleaved = f"{names(guard.gap_low)} <= distance % {names(guard.period)} <= {names(guard.gap_high)}"
         lines.append(f"if {near} and not ({interleaved} if distance else {guard.may_coincide}): return OVERLAP")
-    for buffer in plan.buffers:
-        objects.append(f"b{buffer.slot}")
-        lines.append(f"b{buffer.slot} = allocate({names(tuple(buffer.shape), tuple(buffer.strides), buffer.dtype)})")
-        lines.append(f"p{buffer.slot} = b{buffer.slot}.data_ptr()")
-    for launch in plan.launches:
-        variant, arguments = split(launch)
-        kernel = _load(variant, place)
-        words = [f"{names(kernel.stream)}({names(place.index)})", *map(names, kernel.prefix)]
-        words += [_word(argument, names) for argument in arguments]
-        lines.append(f"{names(kernel.launch)}({names(*launch.grid)}, {', '.join(words)})")
-    lines.append("return " + ", ".join([objects[result.slot] if result else "None" for result in plan.results]))
+    objects += [f"b{buffer.slot}" for buffer in plan.buffers]
+
+    def text(value: Any) -> str:
+        if isinstance(value, Tensor) and not plan.is_whole(value):
+            return f"view({objects[value.slot]}, {names(value.dtype, value.shape, value.strides, value.byte_offset)})"
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(text, value))}]"
+        return objects[value.slot] if isinstance(value, Tensor | Scalar) else names(value)
+
+    def allocate(slots: list[int]) -> None:
+        for slot in slots:
+            buffer = plan.buffers[slot - plan.inputs]
+            lines.append(f"b{slot} = allocate({names(buffer.shape, buffer.strides, buffer.dtype)})")
+            lines.append(f"p{slot} = b{slot}.data_ptr()")
+
+    steps, untouched = schedule(plan)
+    for action, variant, arguments, allocated, freed in steps:
+        allocate(allocated)
+        if isinstance(action, Call):
+            words = [*map(text, action.arguments), *[f"{key}={text(item)}" for key, item in action.keywords.items()]]
+            op, kept = names(action.overload), [result.slot for result in action.results if result]
+            targets = ", ".join([objects[slot] for slot in kept])
+            lines.append(f"[{targets}] = fit({op}, {op}({', '.join(words)}), {names(action.results)})")
+            # An op may move its arguments, as it does a copy-on-write tensor.
+            moved = [argument.slot for argument in arguments if isinstance(argument, Tensor)]
+            lines += [f"p{slot} = {objects[slot]}.data_ptr()" for slot in (*moved, *kept)]
+        else:
+            kernel = _load(variant, place)
+            words = [f"{names(kernel.stream)}({names(place.index)})", *map(names, kernel.prefix)]
+            words += [_word(argument, names) for argument in arguments]
+            lines.append(f"{names(kernel.launch)}({names(*action.grid)}, {', '.join(words)})")
+        lines += [f"del b{slot}" for slot in freed]
+    allocate(untouched)
+    lines.append("return " + ", ".join(map(text, plan.results)))
 
     replay = _factory(parameters, "\n        ".join(lines), len(constants))(allocator_for(place), *constants)
+    if plan.calls or "view(" in lines[-1]:
+        replay = _as_written(replay, place.type)
     return replay if place.type == "cpu" or torch.accelerator.device_count() == 1 else _on_device(replay, place.index)
+
+
+def _view(
+    base: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], byte_offset: int
+) -> torch.Tensor:
+    offset = (int(base.storage_offset()) * base.itemsize + byte_offset) // dtype.itemsize
+    if dtype != base.dtype:
+        base = torch.empty(0, dtype=dtype, device=base.device).set_(base.untyped_storage())
+    return base.as_strided(shape, strides, offset)
+
+
+def _fit(overload: Any, returned: Any, promised: Sequence[Tensor | None]) -> list[torch.Tensor]:
+    """The results of a call that the plan keeps, in the layouts that it was made for."""
+    parts = returned if isinstance(returned, tuple) else (returned,)
+    items = [item for part in parts for item in (part if isinstance(part, list) else (part,))]
+    tensors = (item for item in items if item is None or isinstance(item, torch.Tensor))
+    kept = []
+    for layout in promised:
+        tensor = next(tensors, None)
+        if layout is None:
+            continue
+        if tensor is None or (tensor.dtype, tensor.shape) != (layout.dtype, layout.shape):
+            raise RuntimeError(f"xpu_extension: a result of {overload.name()} is not of the planned dtype and shape")
+        dims = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
+        if tensor.data_ptr() % VECTOR_BYTES or any(size > 1 and wanted != real for size, wanted, real in dims):
+            tensor = allocator_for(tensor.device)(layout.shape, layout.strides, layout.dtype).copy_(tensor)
+        elif tensor.stride() != layout.strides:
+            tensor = _view(tensor, layout.dtype, layout.shape, layout.strides, 0)
+        kept.append(tensor)
+    return kept
 
 
 def _word(argument: Argument, names: Callable[..., str]) -> str:
@@ -82,9 +140,18 @@ def _word(argument: Argument, names: Callable[..., str]) -> str:
 def _factory(parameters: str, body: str, constants: int) -> Callable[..., Replay]:
     names = ", ".join([f"c{index}" for index in range(constants)])
     source = f"def factory(allocate, {names}):\n    def replay({parameters}):\n        {body}\n    return replay"
-    scope: dict[str, Any] = {"isfinite": math.isfinite, "OUT_OF_RANGE": OUT_OF_RANGE, "OVERLAP": OVERLAP}
+    scope: dict[str, Any] = {"OUT_OF_RANGE": OUT_OF_RANGE, "OVERLAP": OVERLAP, "DETERMINISTIC": DETERMINISTIC}
+    scope |= {"isfinite": math.isfinite, "is_deterministic": is_deterministic, "view": _view, "fit": _fit}
     exec(compile(source, "<xpu_extension plan>", "exec"), scope)
     return scope["factory"]
+
+
+def _as_written(replay: Replay, device_type: str) -> Replay:
+    def scoped(*args: Any) -> Any:
+        with as_written(device_type):
+            return replay(*args)
+
+    return scoped
 
 
 def _on_device(replay: Replay, index: int) -> Replay:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +24,8 @@ class Role(enum.IntEnum):
 
     TENSOR = 0
     """Its metadata. It may also be None, or a Python number standing in for a tensor."""
-    TENSORS = 1
+    LIST = 1
+    """That of each item, which is a tensor, None or a number."""
     SCALAR = 2
     """Its type alone: the value is read at each call."""
     CONSTANT = 3
@@ -33,8 +33,9 @@ class Role(enum.IntEnum):
 
 
 _LAZY = "lazily negated, conjugated or zero tensor"
-_TENSORS, _CONSTANT = Role.TENSORS, Role.CONSTANT
-_ROLES = {"Tensor": Role.TENSOR, "List[Tensor]": Role.TENSORS, "number": Role.SCALAR, "float": Role.SCALAR}
+_LIST, _CONSTANT = Role.LIST, Role.CONSTANT
+_ROLES = {"Tensor": Role.TENSOR, "number": Role.SCALAR, "float": Role.SCALAR}
+_ROLES |= dict.fromkeys(["List[Tensor]", "List[Optional[Tensor]]", "List[number]"], Role.LIST)
 
 
 class Input(NamedTuple):
@@ -80,28 +81,34 @@ class Signature:
         """The tensors and run-time scalars of a call. A plan's slots number them in this order."""
         inputs = []
         for position, (role, value) in enumerate(zip(self.roles, values, strict=True)):
-            if role is Role.TENSORS:
-                inputs += [Input(position, index, item) for index, item in enumerate(value)]
+            if role is Role.LIST:
+                inputs += [Input(position, index, item) for index, item in enumerate(value or ()) if item is not None]
             elif role is not Role.CONSTANT and value is not None:
                 inputs.append(Input(position, None, value))
         return inputs
 
     def plan(self, values: Sequence[Any], device: Device, place: torch.device) -> Plan:
         """Plan the call for `device`, on which tensors at `place` are taken to lie. Raises `Decline`."""
-        slots = itertools.count()
+        sources: list[Tensor | Scalar] = []
+
+        def add(value: Any, may_be_empty: bool) -> Tensor | Scalar:
+            sources.append(source := self._describe(value, len(sources), place, may_be_empty))
+            return source
+
         arguments: list[Any] = []
         for role, value, may_be_empty in zip(self.roles, values, self._may_be_empty, strict=True):
             if role is _CONSTANT or value is None:
                 arguments.append(tuple(value) if isinstance(value, list) else value)
-            elif role is _TENSORS:
-                arguments.append([self._describe(item, next(slots), place, may_be_empty) for item in value])
+            elif role is _LIST:
+                arguments.append([None if item is None else add(item, may_be_empty) for item in value])
             else:
-                arguments.append(self._describe(value, next(slots), place, may_be_empty))
-        if self.contract:
-            return UserPlan(device, next(slots), self.contract).fill(self.op.planner, arguments, values)
-        plan = Plan(device, next(slots))
+                arguments.append(add(value, may_be_empty))
+        plan = UserPlan(device, len(sources), self.contract) if self.contract else Plan(device, len(sources))
+        plan.sources = sources
+        if type(plan) is UserPlan:
+            return plan.fill(self.op.planner, arguments, values)
         results = self.op.planner(plan, *arguments)
-        plan.results = results if isinstance(results, tuple) else (results,)
+        plan.results = results if isinstance(results, tuple) else () if results is None else (results,)
         return plan
 
     def plan_call(self, values: Sequence[Any], device_type: str) -> tuple[Plan, torch.device]:

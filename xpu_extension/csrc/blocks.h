@@ -12,7 +12,8 @@
 namespace xpu_extension {
 
 // An outcome is an op's hit, or its fallback for one reason. Python numbers them.
-constexpr size_t kMaxOutcomes = 1024;
+constexpr size_t kMaxOutcomes = 4096;
+constexpr size_t kUncounted = kMaxOutcomes;
 
 struct BlockState {
   std::bitset<kMaxOutcomes> serves;  // by the op's hit

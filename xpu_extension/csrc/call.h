@@ -8,7 +8,7 @@
 
 namespace xpu_extension {
 
-enum class Role { kTensor, kTensors, kScalar, kConstant };  // as in _runtime/signature.py
+enum class Role { kTensor, kList, kScalar, kConstant };  // as in _runtime/signature.py
 
 using Key = c10::SmallVector<int64_t, 96>;
 
@@ -27,6 +27,10 @@ int64_t bits_of(T value) {
   return bits;
 }
 
+inline bool is_absent(const c10::IValue& value) {
+  return value.isNone() || (value.isTensor() && !value.toTensor().defined());
+}
+
 struct Call {
   Key key;
   c10::SmallVector<const c10::IValue*, 12> inputs;
@@ -35,13 +39,13 @@ struct Call {
     key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
     for (size_t i = 0; i < roles.size(); i++) {
       const c10::IValue& value = arguments[i];
-      if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
+      if (is_absent(value)) {
         key.push_back(kNone);
       } else if (roles[i] == Role::kConstant) {
         add_constant(value);
-      } else if (roles[i] == Role::kTensors) {
+      } else if (roles[i] == Role::kList) {
         key.push_back(value.toListRef().size());
-        for (const c10::IValue& item : value.toListRef()) add_input(item);
+        for (const c10::IValue& item : value.toListRef()) is_absent(item) ? key.push_back(kNone) : add_input(item);
       } else {
         add_input(value);
       }

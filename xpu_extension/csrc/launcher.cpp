@@ -6,6 +6,7 @@
 
 #include "blocks.h"
 #include "plan.h"
+#include "screen.h"
 
 namespace xpu_extension {
 namespace {
@@ -34,14 +35,21 @@ enum class Means { kNothing, kPlans, kFunction };
 // What Python answers: the outcome, a plan or a function's results, what strict mode raises, and `transient`.
 using Answer = std::tuple<size_t, py::object, std::optional<std::string>, bool>;
 
+struct Outcomes {
+  size_t hit, out_of_range, overlap, deterministic, out_of_memory;
+};
+
 struct Override {
   c10::OperatorHandle op;
   c10::DeviceType device_type;
   Driver driver;
   std::vector<Role> roles;
-  size_t hit, out_of_range, overlap, max_plans;
+  Outcomes outcomes;
+  size_t max_plans;
   SharedBlock without_block;  // serves an op of our own where no block does
   std::atomic<Means> means{Means::kNothing};
+  std::atomic<bool> screened{false};
+  Screen screen;
   py::object planner, checker;  // the planner may be a function's caller instead
 
   // Held for a lookup or an insertion only, and never while waiting for the GIL.
@@ -81,6 +89,18 @@ struct Override {
   }
 };
 
+c10::IValue cloned(const c10::IValue& value) {
+  if (value.isList()) {
+    c10::impl::GenericList list(value.toList().elementType());
+    for (const c10::IValue& item : value.toListRef()) list.push_back(cloned(item));
+    return list;
+  }
+  if (!value.isTensor() || is_absent(value) || value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+    return value;
+  }
+  return value.toTensor().clone();
+}
+
 struct Kernel final : c10::OperatorKernel {
   Override& self;
   c10::KernelFunction native;
@@ -88,27 +108,43 @@ struct Kernel final : c10::OperatorKernel {
   Kernel(Override& self, c10::KernelFunction native) : self(self), native(std::move(native)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const size_t count = self.roles.size();
+    const c10::IValue* arguments = stack->data() + stack->size() - count;
+    const bool screened = self.screened;
+    if (screened && !self.screen.admits(arguments)) return native.callBoxed(op, keys, stack);
     SharedBlock block;
     if (!falling_back && Py_IsInitialized() && !(block = blocks.current())) block = self.without_block;
     if (!block || self.means == Means::kNothing) return native.callBoxed(op, keys, stack);
-    if (!block->serves[self.hit]) return fall_back(op, keys, stack);
+    if (!block->serves[self.outcomes.hit]) {
+      return screened ? native.callBoxed(op, keys, stack) : fall_back(op, keys, stack);
+    }
     if (self.means == Means::kFunction) return call_function(*block, op, keys, stack);
 
-    const size_t count = self.roles.size();
-    const c10::IValue* arguments = stack->data() + stack->size() - count;
     Call call(self.roles, arguments);
     auto decision = self.decide(call.key, arguments);
-    size_t outcome = decision->outcome;
-    if (const auto& plan = decision->plan) {
-      outcome = !plan->in_range(call) ? self.out_of_range : !plan->is_apart(call) ? self.overlap : outcome;
-      if (outcome == self.hit) {
-        Plan::Results results = block->checks ? checked(*plan, call, arguments) : plan->replay(self.driver, call);
-        torch::jit::drop(*stack, count);
-        for (at::Tensor& result : results) stack->emplace_back(std::move(result));
-        return block->count(outcome);
-      }
-    }
+    const size_t outcome = decision->plan ? serve(*block, *decision->plan, call, stack) : decision->outcome;
+    if (outcome == self.outcomes.hit) return block->count(outcome);
     refuse(*block, outcome, decision->strict_error, op, keys, stack);
+  }
+
+  // Returns the outcome. After a hit, the results have taken the place of the arguments.
+  size_t serve(const BlockState& block, const Plan& plan, const Call& call, torch::jit::Stack* stack) {
+    if (plan.atomics && at::globalContext().deterministicAlgorithms()) return self.outcomes.deterministic;
+    if (!plan.in_range(call)) return self.outcomes.out_of_range;
+    if (!plan.is_apart(call)) return self.outcomes.overlap;
+    const size_t count = self.roles.size();
+    try {
+      std::optional<FallingBack> scope;
+      if (plan.calls_ops) scope.emplace();
+      Plan::Results results =
+          block.checks ? checked(plan, call, stack->data() + stack->size() - count) : plan.replay(self.driver, call);
+      torch::jit::drop(*stack, count);
+      for (c10::IValue& result : results) stack->push_back(std::move(result));
+      return self.outcomes.hit;
+    } catch (const c10::OutOfMemoryError&) {
+      if (!plan.needs_spare_memory) throw;
+      return self.outcomes.out_of_memory;
+    }
   }
 
   Plan::Results checked(const Plan& plan, const Call& call, const c10::IValue* arguments) {
@@ -117,8 +153,8 @@ struct Kernel final : c10::OperatorKernel {
     py::object judge = self.checker(self.values_of(arguments));
     Plan::Results results = plan.replay(self.driver, call);
     py::list objects;
-    for (const at::Tensor& result : results) objects.append(torch::jit::toPyObject(result));
-    if (!judge.is_none()) judge(objects);
+    for (const c10::IValue& result : results) objects.append(torch::jit::toPyObject(result));
+    if (!judge.is_none()) judge(results.empty() ? py::object(py::none()) : objects);
     return results;
   }
 
@@ -135,11 +171,11 @@ struct Kernel final : c10::OperatorKernel {
       py::list values = self.values_of(stack->data() + stack->size() - count);
       std::tie(outcome, returned, strict_error, std::ignore) = self.planner(values).cast<Answer>();
       const auto& returns = op.schema().returns();
-      for (size_t i = 0; outcome == self.hit && i < returns.size(); i++) {
+      for (size_t i = 0; outcome == self.outcomes.hit && i < returns.size(); i++) {
         results.push_back(from_python(returns.size() == 1 ? returned : py::object(returned[py::int_(i)]), returns[i]));
       }
     }
-    if (outcome != self.hit) return refuse(block, outcome, strict_error, op, keys, stack);
+    if (outcome != self.outcomes.hit) return refuse(block, outcome, strict_error, op, keys, stack);
     torch::jit::drop(*stack, count);
     for (c10::IValue& result : results) stack->push_back(std::move(result));
     block.count(outcome);
@@ -147,6 +183,7 @@ struct Kernel final : c10::OperatorKernel {
 
   void refuse(BlockState& block, size_t outcome, const std::optional<std::string>& strict_error,
               const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    if (outcome == kUncounted) return native.callBoxed(op, keys, stack);
     block.count(outcome);
     if (block.strict && strict_error)
       raise_strict(op, keys, torch::jit::last(*stack, self.roles.size()), *strict_error);
@@ -169,12 +206,7 @@ struct Kernel final : c10::OperatorKernel {
                                  c10::ArrayRef<c10::IValue> arguments, const std::string& message) {
     FallingBack scope;
     torch::jit::Stack copies = arguments.vec();
-    for (c10::IValue& value : copies) {
-      if (value.isTensor() && value.toTensor().defined() &&
-          !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
-        value = value.toTensor().clone();
-      }
-    }
+    for (c10::IValue& value : copies) value = cloned(value);
     native.callBoxed(op, keys, &copies);
     py::gil_scoped_acquire gil;
     PyErr_SetString(strict_error_type, message.c_str());
@@ -182,17 +214,19 @@ struct Kernel final : c10::OperatorKernel {
   }
 };
 
-void install(Override& self, torch::Library& library) {
+void install(const std::vector<Override*>& overrides, torch::Library& library) {
   // The dispatcher warns that a kernel is being overridden, which is the point.
   struct Silence : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } silence;
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  auto key = self.device_type == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
-  auto kernel = std::make_unique<Kernel>(self, installed_kernel(self.op, key));
-  const c10::OperatorName& name = self.op.operator_name();
-  std::string qualified = name.overload_name.empty() ? name.name : name.name + "." + name.overload_name;
-  library.impl(qualified.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+  for (Override* self : overrides) {
+    auto key = self->device_type == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+    auto kernel = std::make_unique<Kernel>(*self, installed_kernel(self->op, key));
+    const c10::OperatorName& name = self->op.operator_name();
+    std::string qualified = name.overload_name.empty() ? name.name : name.name + "." + name.overload_name;
+    library.impl(qualified.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+  }
 }
 
 Py_ssize_t offset_of(py::handle slot) { return reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset; }
@@ -201,6 +235,8 @@ Py_ssize_t offset_of(py::handle slot) { return reinterpret_cast<PyMemberDescrObj
 
 PYBIND11_MODULE(xpu_extension_launcher, module) {
   module.attr("MAX_OUTCOMES") = kMaxOutcomes;
+  module.attr("UNCOUNTED") = kUncounted;
+  module.def("install", &install);
   module.def("connect", [](std::string thread_state_key, py::handle closed, py::handle state, py::object strict_error) {
     blocks.thread_state_key = std::move(thread_state_key);
     blocks.closed_offset = offset_of(closed);
@@ -218,14 +254,18 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
   });
   module.def("counts", [](py::handle state, size_t outcomes) {
     SharedBlock block = state_in(state.ptr());
-    return std::vector<int64_t>(block->counts.begin(), block->counts.begin() + outcomes);
+    std::vector<std::pair<size_t, int64_t>> counts;
+    for (size_t outcome = 0; outcome < outcomes; outcome++) {
+      if (int64_t count = block->counts[outcome]) counts.emplace_back(outcome, count);
+    }
+    return counts;
   });
   module.def("set_default", [](py::handle state) { blocks.set_default(state_in(state.ptr())); });
 
   // Never deleted, because a registration may outlive the Python object.
   py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override", py::module_local())
       .def(py::init([](const std::string& name, const std::string& overload, const std::string& device_type,
-                       std::array<uintptr_t, 5> functions, size_t arguments, std::array<size_t, 3> outcomes,
+                       std::array<uintptr_t, 5> functions, size_t arguments, std::array<size_t, 5> outcomes,
                        size_t max_plans, py::handle without_block) {
         Driver driver;
         static_assert(sizeof driver == sizeof functions);
@@ -235,21 +275,21 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
                             c10::Device(device_type).type(),
                             driver,
                             std::vector<Role>(arguments),
-                            outcomes[0],
-                            outcomes[1],
-                            outcomes[2],
+                            {outcomes[0], outcomes[1], outcomes[2], outcomes[3], outcomes[4]},
                             max_plans,
                             state_in(without_block.ptr())};
       }))
       .def("follow",
-           [](Override& self, int means, const std::vector<int>& roles, py::object planner, py::object checker) {
+           [](Override& self, int means, const std::vector<int>& roles, py::object planner, py::object checker,
+              std::optional<py::tuple> screen) {
+             if (screen) self.screen = Screen(*screen);
+             self.screened = screen.has_value();
              for (size_t i = 0; i < roles.size(); i++) self.roles.at(i) = static_cast<Role>(roles[i]);
              self.planner = std::move(planner);
              self.checker = std::move(checker);
              self.forget_plans();
              self.means = static_cast<Means>(means);
            })
-      .def("install", &install)
       .def("plan_count",
            [](Override& self) {
              std::lock_guard<std::mutex> lock(self.mutex);

@@ -1,7 +1,9 @@
-// A plan as plain data, and its replay. `pack` in _launchers/cpp.py writes the tuples that are read here.
+// A plan as plain data, and its replay. `pack` in _launchers/packing.py writes the tuples that are read here.
 #pragma once
 
-#include "call.h"
+#include <variant>
+
+#include "values.h"
 
 namespace xpu_extension {
 
@@ -28,13 +30,22 @@ struct Plan {
   struct Buffer {
     std::vector<int64_t> shape, strides;
     c10::ScalarType dtype;
-    size_t scratch_bytes;  // 0 for a result
+    size_t scratch_bytes;  // 0 if it has to be a tensor
   };
   struct Launch {
     uintptr_t function;
     std::array<unsigned, 3> grid;
     unsigned threads, shared_bytes;
     std::vector<int64_t> arguments;  // source, slot, and a number's bits or a pointer's offset
+  };
+  struct OpCall {
+    c10::OperatorHandle op;
+    std::vector<Value> arguments;
+    std::vector<int64_t> results;  // slots; -1 is a result to drop
+  };
+  struct Step {
+    std::vector<int64_t> allocated, freed;  // slots, before the action and after it
+    std::variant<Launch, OpCall> action;
   };
   struct Apart {
     int64_t written, other, low, high, may_coincide, period, gap_low, gap_high;
@@ -43,10 +54,12 @@ struct Plan {
   c10::Device device;
   uintptr_t context;
   std::vector<Buffer> buffers;
-  std::vector<Launch> launches;
-  std::vector<int64_t> results, written;  // slots; -1 is a result that was not asked for
+  std::vector<Step> steps;
+  std::vector<int64_t> untouched, written;  // slots
+  std::vector<Value> results;
   std::vector<std::tuple<size_t, double, double, bool>> ranges;
   std::vector<Apart> apart;
+  bool atomics, needs_spare_memory, calls_ops = false;
 
   Plan(c10::DeviceType type, const py::tuple& packed)
       : device(type, packed[0].cast<int>()), context(packed[1].cast<uintptr_t>()) {
@@ -55,14 +68,23 @@ struct Plan {
       buffers.push_back({ints(shape), ints(strides), scalar_type_of(dtype), bytes});
     }
     for (py::handle item : packed[3]) {
-      auto [function, threads, shared, grid, arguments] =
-          item.cast<std::tuple<uintptr_t, unsigned, unsigned, std::array<unsigned, 3>, py::handle>>();
-      launches.push_back({function, grid, threads, shared, ints(arguments)});
+      auto [allocated, freed, launch, call] = item.cast<std::array<py::handle, 4>>();
+      calls_ops |= launch.is_none();
+      if (launch.is_none()) {
+        steps.push_back({ints(allocated), ints(freed), read_call(call)});
+      } else {
+        steps.push_back({ints(allocated), ints(freed), read_launch(launch)});
+      }
     }
-    results = ints(packed[4]);
-    written = ints(packed[5]);
-    ranges = packed[6].cast<decltype(ranges)>();
-    for (auto& g : packed[7].cast<std::vector<std::array<int64_t, 8>>>()) {
+    untouched = ints(packed[4]);
+    for (py::handle item : packed[5]) {
+      results.emplace_back(item.cast<py::tuple>(), c10::ListType::ofTensors(), c10::TensorType::get());
+    }
+    written = ints(packed[6]);
+    ranges = packed[7].cast<decltype(ranges)>();
+    atomics = packed[9].cast<bool>();
+    needs_spare_memory = packed[10].cast<bool>();
+    for (auto& g : packed[8].cast<std::vector<std::array<int64_t, 8>>>()) {
       apart.push_back({g[0], g[1], g[2], g[3], g[4], g[5], g[6], g[7]});
     }
   }
@@ -87,7 +109,7 @@ struct Plan {
     return true;
   }
 
-  using Results = c10::SmallVector<at::Tensor, 4>;
+  using Results = c10::SmallVector<c10::IValue, 4>;
 
   Results replay(const Driver& driver, const Call& call) const {
     c10::DeviceGuard guard(device);
@@ -97,42 +119,89 @@ struct Plan {
     if (current == nullptr) driver.check(driver.set_context(reinterpret_cast<void*>(context)));
     TORCH_CHECK(driver.current_stream(device.index(), &stream) == 0, "xpu_extension: no current stream");
 
-    c10::Allocator* allocator = allocator_of(device.type());
-    c10::DispatchKeySet keys(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-    Results outputs(buffers.size());
-    c10::SmallVector<c10::DataPtr, 2> scratch;
-    c10::SmallVector<void*, 8> pointers;
-    for (size_t i = 0; i < buffers.size(); i++) {
-      const Buffer& buffer = buffers[i];
-      if (buffer.scratch_bytes) {
-        scratch.push_back(allocator->allocate(buffer.scratch_bytes));
-        pointers.push_back(scratch.back().get());
+    Slots slots(call.inputs, buffers.size());
+    for (const Step& step : steps) {
+      for (int64_t slot : step.allocated) allocate(slots, slot);
+      if (const Launch* launch = std::get_if<Launch>(&step.action)) {
+        run(driver, *launch, call, slots, stream);
       } else {
-        outputs[i] = at::detail::empty_strided_generic(buffer.shape, buffer.strides, allocator, keys, buffer.dtype);
-        pointers.push_back(outputs[i].mutable_data_ptr());
+        run(std::get<OpCall>(step.action), slots);
       }
+      for (int64_t slot : step.freed) slots.free(slot);
     }
-    for (const Launch& launch : launches) run(driver, launch, call, pointers, stream);
+    for (int64_t slot : untouched) allocate(slots, slot);
 
     Results returned;
-    const int64_t inputs = call.inputs.size();
-    for (int64_t slot : results) {
-      returned.push_back(slot < 0        ? at::Tensor()
-                         : slot < inputs ? call.inputs[slot]->toTensor()
-                                         : outputs[slot - inputs]);
-    }
+    for (const Value& result : results) returned.push_back(result.in(slots));
     return returned;
   }
 
  private:
-  // Reads a list or a tuple, at a fraction of the cost of pybind11's general cast.
-  static std::vector<int64_t> ints(py::handle sequence) {
-    TORCH_CHECK(PyList_Check(sequence.ptr()) || PyTuple_Check(sequence.ptr()), "xpu_extension: a malformed plan");
-    std::vector<int64_t> values(PySequence_Fast_GET_SIZE(sequence.ptr()));
-    PyObject** items = PySequence_Fast_ITEMS(sequence.ptr());
-    for (size_t i = 0; i < values.size(); i++) values[i] = PyLong_AsLongLong(items[i]);
-    if (PyErr_Occurred()) throw py::error_already_set();
-    return values;
+  static Launch read_launch(py::handle packed) {
+    auto [function, threads, shared, grid, arguments] =
+        packed.cast<std::tuple<uintptr_t, unsigned, unsigned, std::array<unsigned, 3>, py::handle>>();
+    return {function, grid, threads, shared, ints(arguments)};
+  }
+
+  static OpCall read_call(py::handle packed) {
+    auto [name, overload, values, results] = packed.cast<std::tuple<std::string, std::string, py::list, py::handle>>();
+    OpCall call{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()), {}, ints(results)};
+    for (const c10::Argument& argument : call.op.schema().arguments()) {
+      call.arguments.emplace_back(values[call.arguments.size()].cast<py::tuple>(), argument.type(),
+                                  argument.real_type(), argument.N());
+    }
+    return call;
+  }
+
+  at::Tensor empty(const Buffer& buffer) const {
+    c10::DispatchKeySet keys(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+    return at::detail::empty_strided_generic(buffer.shape, buffer.strides, allocator_of(device.type()), keys,
+                                             buffer.dtype);
+  }
+
+  void allocate(Slots& slots, size_t slot) const {
+    const size_t index = slot - slots.inputs.size();
+    if (size_t bytes = buffers[index].scratch_bytes) {
+      slots.scratch[index] = allocator_of(device.type())->allocate(bytes);
+    } else {
+      slots.tensors[index] = empty(buffers[index]);
+    }
+  }
+
+  void run(const OpCall& call, Slots& slots) const {
+    c10::impl::ExcludeDispatchKeyGuard as_written(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                  c10::autocast_dispatch_keyset);
+    torch::jit::Stack stack;
+    stack.reserve(call.arguments.size());
+    for (const Value& argument : call.arguments) stack.push_back(argument.in(slots));
+    call.op.callBoxed(stack);
+
+    size_t seen = 0;
+    auto keep = [&](const c10::IValue& value) {
+      if (seen == call.results.size() || !(value.isTensor() || value.isNone())) return;
+      if (int64_t slot = call.results[seen++]; slot >= 0) {
+        const size_t index = slot - slots.inputs.size();
+        slots.tensors[index] = fitted(call, value, buffers[index]);
+      }
+    };
+    for (const c10::IValue& value : stack) {
+      for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) keep(item);
+    }
+    while (seen < call.results.size()) keep(c10::IValue());
+  }
+
+  // A result in the layout that the plan was made for.
+  at::Tensor fitted(const OpCall& call, const c10::IValue& value, const Buffer& layout) const {
+    TORCH_CHECK(
+        !is_absent(value) && value.toTensor().scalar_type() == layout.dtype && value.toTensor().sizes() == layout.shape,
+        "xpu_extension: a result of ", call.op.operator_name(), " is not of the planned dtype and shape");
+    const at::Tensor& tensor = value.toTensor();
+    bool fits = bits_of(tensor.const_data_ptr()) % 16 == 0;
+    for (size_t dim = 0; dim < layout.shape.size(); dim++) {
+      fits &= layout.shape[dim] <= 1 || layout.strides[dim] == tensor.strides()[dim];
+    }
+    if (!fits) return empty(layout).copy_(tensor);
+    return tensor.strides() == layout.strides ? tensor : view_of(tensor, layout.dtype, layout.shape, layout.strides, 0);
   }
 
   // Triton appends pointers to scratch memory, which these kernels never use.
@@ -142,10 +211,9 @@ struct Plan {
     return reinterpret_cast<int64_t>(call.inputs[slot]->toTensor().const_data_ptr());
   }
 
-  static void run(const Driver& driver, const Launch& launch, const Call& call, c10::ArrayRef<void*> buffers,
-                  void* stream) {
+  static void run(const Driver& driver, const Launch& launch, const Call& call, const Slots& slots, void* stream) {
     // Each parameter has 8 bytes, of which a narrower type reads the first: hosts are little-endian.
-    const size_t count = launch.arguments.size() / 3, inputs = call.inputs.size();
+    const size_t count = launch.arguments.size() / 3;
     c10::SmallVector<int64_t, 48> words(count + kTrailingParameters, 0);
     for (size_t i = 0; i < count; i++) {
       const size_t slot = launch.arguments[3 * i + 1];
@@ -155,7 +223,7 @@ struct Plan {
           words[i] = number;
           break;
         case Source::kPointer:
-          words[i] = number + (slot < inputs ? address(call, slot) : bits_of(buffers[slot - inputs]));
+          words[i] = number + slots.address(slot);
           break;
         case Source::kInt64:
           words[i] = call.number<int64_t>(slot);

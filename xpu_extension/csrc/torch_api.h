@@ -1,7 +1,9 @@
 // PyTorch's headers, and what the launcher needs beyond their public part.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -88,6 +90,20 @@ inline c10::IValue from_python(py::handle value, const c10::Argument& result) {
 
 inline c10::ScalarType scalar_type_of(py::handle dtype) {
   return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
+}
+
+// A tensor on the same memory, of which autograd knows nothing.
+inline at::Tensor view_of(const at::Tensor& base, c10::ScalarType dtype, c10::IntArrayRef shape,
+                          c10::IntArrayRef strides, int64_t byte_offset) {
+  const int64_t itemsize = c10::elementSize(dtype), start = base.storage_offset() * base.element_size() + byte_offset;
+  TORCH_CHECK(start >= 0 && at::detail::computeStorageNbytes(shape, strides, itemsize, start / itemsize) <=
+                                base.storage().nbytes(),
+              "xpu_extension: a plan's view is out of bounds");
+  auto view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage()),
+                                                       c10::DispatchKeySet(base.options().computeDispatchKey()),
+                                                       c10::scalarTypeToTypeMeta(dtype));
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, start / itemsize);
+  return view;
 }
 
 // The allocator behind `empty`, which would cost a second dispatch.

@@ -155,7 +155,7 @@ def test_a_kernel_for_another_device_leaves_this_one_as_it_was(block, x):
         (lambda: extend.planner("add"), ValueError, r"Its op has: .*add\.Tensor"),
         (lambda: extend.function("layer_norm"), ValueError, "lose its gradients"),
         (lambda: extend.planner("linear"), ValueError, "lose its gradients"),
-        (lambda: extend.planner("index.Tensor"), ValueError, "Use extend.function"),
+        (lambda: extend.planner("_local_scalar_dense"), ValueError, "Use extend.function"),
         (lambda: extend.planner("t"), ValueError, "returns a view"),
         (lambda: extend.planner("softshrink", keyed="low"), ValueError, "It has: lambd"),
         (lambda: extend.planner(plan_shrink), TypeError, "name the overload"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ..._compat.torch_api import bound_arguments, is_overload, schema_of
 from ..._compat.triton_source import is_kernel, parameter_names, stored_through
 from ...ops.core.overlap import write_in_place
 from ...ops.core.plan import Decline, Device, Operand, Plan, Scalar, Tensor
@@ -37,11 +38,12 @@ class UserPlan(Plan):
         results = planner(self, *arguments)
         if len(contract.returns) == 1 and isinstance(results, tuple) and len(results) == 1:
             (results,) = results
-        if isinstance(results, Tensor) and results.slot in inputs and _is_whole(results, inputs[results.slot][1]):
+        if isinstance(results, Tensor) and results.slot in inputs and self.is_whole(results):
             results = inputs[results.slot][1]
-        self.results = contract.checked(results, arguments, values, Tensor)
+        checked = contract.checked(results, arguments, values, Tensor)
+        self.results = tuple(list(result) if isinstance(result, tuple) else result for result in checked)
         self._check_buffers()
-        for slot in (*self.written, *self._check_launches()):
+        for slot in (*self.written, *self._check_launches(), *self._check_calls()):
             if slot in inputs and inputs[slot][0] not in contract.written:
                 raise contract.broken(f"writes to {contract.names[inputs[slot][0]]!r}, which the op only reads")
         self._guard(targets, [item for _, item in inputs.values()])
@@ -50,10 +52,21 @@ class UserPlan(Plan):
     def _check_buffers(self) -> None:
         unused = {buffer.slot: buffer for buffer in self.buffers}
         for result, position in zip(self.results, self.contract.returned, strict=True):
-            if result is not None and position is None and not _is_whole(result, unused.pop(result.slot, None)):
-                raise self.contract.broken(
-                    "must return each new result as a whole buffer of its own from plan.allocate"
-                )
+            for item in items_of(result) if result is not None and position is None else ():
+                if not (unused.pop(item.slot, None) and self.is_whole(item)):
+                    raise self.contract.broken(
+                        "must return each new result as a whole buffer of its own from plan.allocate"
+                    )
+
+    def _check_calls(self) -> Iterator[int]:
+        """Yields the slots that they write."""
+        for call in self.calls:
+            if not is_overload(call.overload):
+                raise self.contract.broken(f"calls {call.overload}, not an overload such as torch.ops.aten.mm.default")
+            values = bound_arguments(call.overload, call.arguments, call.keywords)
+            for argument, value in zip(schema_of(call.overload).arguments, values, strict=True):
+                if argument.alias_info and argument.alias_info.is_write:
+                    yield from (item.slot for item in items_of(value) if isinstance(item, Tensor))
 
     def _check_launches(self) -> Iterator[int]:
         """Yields the slots that their kernels plainly store to."""
@@ -76,18 +89,12 @@ class UserPlan(Plan):
         for target in targets:
             write_in_place(self, target, [item for item in inputs if item is not target])
         # Only one pass of a pointwise op is sure to read an element before it overwrites it.
-        one_pass = self.contract.pointwise and len(self.launches) == 1
+        one_pass = self.contract.pointwise and len(self.launches) + len(self.calls) == 1
         self.written = list(dict.fromkeys(self.written))
         self.apart = [
             guard if one_pass and guard.other not in self.written else guard._replace(may_coincide=False)
             for guard in dict.fromkeys(self.apart)
         ]
-
-
-def _is_whole(view: Tensor, base: object) -> bool:
-    if not isinstance(base, Tensor) or view.byte_offset:
-        return False
-    return (view.dtype, view.shape, view.strides) == (base.dtype, base.shape, base.strides)
 
 
 def _leaves(argument: Any) -> list[Any]:

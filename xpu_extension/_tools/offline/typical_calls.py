@@ -10,7 +10,7 @@ from ..._compat.torch_api import overload_of, schema_of
 from ...ops.core.example import MainInput, NoTypicalCall, Shape
 from ...ops.core.registry import Op
 
-_PLAIN = {"int": 0, "float": 1e-5, "number": 2, "bool": False, "List[int]": [0]}
+_PLAIN = {"int": 0, "float": 1e-5, "number": 2, "bool": False, "List[int]": [0], "List[number]": [2, 2]}
 
 
 def typical_call(op: Op, shape: Shape | None, dtype: torch.dtype) -> list[Any]:
@@ -33,6 +33,8 @@ def _from_schema(argument: Any, x: MainInput) -> Any:
         return x.like(dtype=torch.bool if argument.name in ("condition", "mask") else None)
     if kind == "List[Tensor]":
         return [x.like(), x.like()]
+    if kind == "List[Optional[Tensor]]":
+        return [x.like(x.shape[:1], torch.int64)]
     if kind == "List[bool]" and argument.N:
         return [True] * argument.N
     if str(argument.real_type) == "ScalarType":

@@ -1,0 +1,53 @@
+"""A plan's steps in order, with each buffer allocated just before its first step and freed after its last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ..ops.core.plan import Call, Launch, Plan, Tensor
+from ..ops.core.variant import Argument, Variant, split
+
+Step = tuple[Launch | Call, Variant | None, Sequence[Argument], list[int], list[int]]
+"""The action, a launch's variant, the run-time arguments, and the slots to allocate before it and free after it."""
+
+
+def schedule(plan: Plan) -> tuple[list[Step], list[int]]:
+    """The steps, and the slots of the results that no step touches."""
+    if len(plan.launches) == 1 and not plan.calls:
+        launch, slots = plan.launches[0], list(range(plan.inputs, plan.inputs + len(plan.buffers)))
+        return [(launch, *split(launch), slots, [])], []
+    actions: list[Launch | Call] = list(plan.launches)
+    for count, call in enumerate(plan.calls):
+        actions.insert(call.after + count, call)
+
+    steps: list[Step] = []
+    frees: dict[int, list[int]] = {}
+    for action in actions:
+        allocated: list[int] = []
+        freed: list[int] = []
+        if isinstance(action, Launch):
+            variant, arguments = split(action)
+        else:
+            variant, arguments = None, list(tensors_in([*action.arguments, *action.keywords.values()]))
+            frees |= {result.slot: freed for result in action.results if result}
+        for argument in arguments:
+            if type(argument) is Tensor and (slot := argument.slot) >= plan.inputs:
+                if slot not in frees:
+                    allocated.append(slot)
+                frees[slot] = freed
+        steps.append((action, variant, arguments, allocated, freed))
+
+    returned = {result.slot for result in tensors_in(plan.results) if result.slot >= plan.inputs}
+    for slot, freed in frees.items():
+        if slot not in returned:
+            freed.append(slot)
+    return steps, sorted(returned - frees.keys())
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if type(value) is Tensor:
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
