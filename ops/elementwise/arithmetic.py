@@ -1,35 +1,14 @@
-"""Addition, subtraction, multiplication and negation on the pointwise engine."""
+"""Addition, subtraction and multiplication on the pointwise engine."""
 
 from __future__ import annotations
 
 import torch
 
 from ..core.dtypes import compute_type, guard_fits, result_type
-from ..core.language import jit, tl
 from ..core.plan import Plan, Scalar, Tensor, require
-from ..core.registry import register, register_with_in_place
+from ..core.registry import register_with_in_place
 from ..engines.pointwise import elementwise
-
-
-@jit
-def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a + alpha * b
-
-
-@jit
-def _subtract(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a - alpha * b
-
-
-@jit
-def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a * b
-
-
-@jit
-def _negate(a: tl.tensor) -> tl.tensor:
-    # Triton's minus subtracts from zero, which loses the sign of a zero.
-    return a * -1.0 if a.dtype.is_floating() else -a
+from ..scalar import arithmetic
 
 
 def _check_alpha(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, negated: bool) -> torch.dtype:
@@ -48,23 +27,18 @@ _COVERS = "`alpha`, broadcasting, type promotion, Python and 0-d CPU scalars; fl
 
 @register_with_in_place("add.Tensor", "add", covers=_COVERS)
 def add(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, in_place: bool = False) -> Tensor:
-    return elementwise(plan, _add, (a, b), _check_alpha(plan, a, b, alpha, negated=False), (alpha,), in_place)
+    return elementwise(plan, arithmetic.add, (a, b), _check_alpha(plan, a, b, alpha, negated=False), (alpha,), in_place)
 
 
 @register_with_in_place("sub.Tensor", "sub", covers=_COVERS)
 def sub(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, alpha: Scalar, in_place: bool = False) -> Tensor:
     require(torch.bool not in (a.dtype, b.dtype))
-    return elementwise(plan, _subtract, (a, b), _check_alpha(plan, a, b, alpha, negated=True), (alpha,), in_place)
+    return elementwise(
+        plan, arithmetic.subtract, (a, b), _check_alpha(plan, a, b, alpha, negated=True), (alpha,), in_place
+    )
 
 
 @register_with_in_place("mul.Tensor", "mul", covers=_COVERS)
 def mul(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, in_place: bool = False) -> Tensor:
     plan.device.require_dtypes(a.dtype, b.dtype)
-    return elementwise(plan, multiply, (a, b), result_type(a, b), in_place=in_place)
-
-
-@register("neg", "neg", covers="Floats and integers")
-def neg(plan: Plan, a: Tensor) -> Tensor:
-    plan.device.require_dtypes(a.dtype)
-    require(a.dtype != torch.bool)
-    return elementwise(plan, _negate, (a,), a.dtype)
+    return elementwise(plan, arithmetic.multiply, (a, b), result_type(a, b), in_place=in_place)

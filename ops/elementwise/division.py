@@ -4,55 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from ..core.dtypes import compute_type, convert, divide, guard_fits, result_type
+from ..core.dtypes import compute_type, divide, guard_fits, result_type
 from ..core.example import Example
-from ..core.language import jit, tl
 from ..core.plan import Plan, Scalar, Tensor, require
 from ..core.registry import register_with_in_place
 from ..engines.pointwise import elementwise
+from ..scalar import rounding
 
-
-@jit
-def _towards_zero(quotient: tl.tensor) -> tl.tensor:
-    return tl.where(quotient < 0, tl.ceil(quotient), tl.floor(quotient))
-
-
-@jit
-def _truncating(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return _towards_zero(divide(a, b)) if a.dtype.is_floating() else a // b
-
-
-# Where PyTorch rounds on the way decides which integer comes out, so the next three round where it does.
-@jit
-def _truncating_fp16(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return _towards_zero(convert(divide(a, b), tl.float16).to(tl.float32))
-
-
-@jit
-def _truncating_bf16(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return _towards_zero(convert(divide(a, b), tl.bfloat16).to(tl.float32))
-
-
-@jit
-def _truncating_by_reciprocal(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return _towards_zero(a * divide(tl.full((), 1, b.dtype), b))
-
-
-@jit
-def _flooring(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    a, b = tl.broadcast(a, b)
-    if a.dtype.is_floating():
-        # Rounding can carry a quotient up to the next integer, as in 1 // 0.1. The exact remainder shows when it has.
-        quotient = tl.floor(divide(a, b))
-        remainder = tl.where(quotient == 0, a, tl.fma(-quotient, b, a))
-        quotient = tl.where((tl.abs(a) == float("inf")) & (b != 0), float("nan"), quotient)
-    else:
-        quotient = a // b
-        remainder = a - quotient * b
-    return tl.where(((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0)), quotient - 1, quotient)
-
-
-_TRUNCATING_HALVES = {torch.float16: _truncating_fp16, torch.bfloat16: _truncating_bf16}
+_TRUNCATING_HALVES = {torch.float16: rounding.truncating_fp16, torch.bfloat16: rounding.truncating_bf16}
 
 
 @register_with_in_place("div.Tensor", "div", covers="`/`, `//` and both rounding modes")
@@ -68,11 +27,13 @@ def div(plan: Plan, a: Tensor | Scalar, b: Tensor | Scalar, mode: str | None = N
         guard_fits(plan, b, compute_type(common))
 
     if mode != "trunc":
-        function = _flooring if mode else divide
+        function = rounding.flooring if mode else divide
     elif common.is_floating_point and isinstance(b, Scalar) and plan.device.type != "cpu":
-        function = _truncating_by_reciprocal
+        function = rounding.truncating_by_reciprocal
+    elif b.shape or plan.device.type != "cpu":
+        function = _TRUNCATING_HALVES.get(common, rounding.truncating)
     else:
-        function = _TRUNCATING_HALVES.get(common, _truncating) if b.shape or plan.device.type != "cpu" else _truncating
+        function = rounding.truncating
     return elementwise(plan, function, (a, b), common, in_place=in_place)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.addressing import cdiv, index_type, merge, offsets, operand, power_of_two, vector_within
+from ..core.addressing import cdiv, index_type, merge, offsets, operand, vector_within
 from ..core.dtypes import can_cast, compute_type, convert, guard_fits
 from ..core.language import compiled_with, jit, tl
 from ..core.overlap import write_in_place
@@ -121,11 +121,19 @@ def linear_tile(itemsize: int) -> Tile:
 
 @cached
 def square_tile(rows: int, columns: int) -> Tile:
-    """Square, unless one side is short. Short sides go in steps of 4, to bound the compilations."""
-    area, side = 4096, 64
-    short = max(4, power_of_two(min(rows, columns)))
-    short = min(side, short if short.bit_length() % 2 else 2 * short)
-    return Tile(short, area // short, 256) if rows < columns else Tile(area // short, short, 256)
+    """Square, unless one side is short or leaves many lanes idle. There are few shapes, to bound the compilations."""
+    area, shortest = 4096, min(rows, columns)
+    if shortest <= 16:
+        short = 4 if shortest <= 4 else 16
+        return Tile(short, area // short, 256) if rows < columns else Tile(area // short, short, 256)
+    square = Tile(64, 64, 256)
+    oblong = min(Tile(32, 128, 256), Tile(128, 32, 256), key=lambda tile: _covered(rows, columns, tile))
+    # Idle lanes keep fewer loads in flight, but a side of 32 halves the length of each run in memory.
+    return oblong if 1.15 * _covered(rows, columns, oblong) < _covered(rows, columns, square) else square
+
+
+def _covered(rows: int, columns: int, tile: Tile) -> int:
+    return cdiv(rows, tile.rows) * tile.rows * cdiv(columns, tile.columns) * tile.columns
 
 
 def elementwise(
@@ -137,15 +145,20 @@ def elementwise(
     in_place: bool = False,
     *,
     inner: Any = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Plan an ATen op that converts `operands` to `common` and returns `function(*operands, *parameters)`."""
+    """Plan an ATen op that converts `operands` to `common` and returns `function(*operands, *parameters)`.
+
+    The result has the dtype `common` too, unless given its own.
+    """
+    dtype = dtype or common
     if in_place:
         out = operands[0]
-        require(isinstance(out, Tensor) and out.shape == broadcast_shape(operands) and can_cast(common, out.dtype))
+        require(isinstance(out, Tensor) and out.shape == broadcast_shape(operands) and can_cast(dtype, out.dtype))
         assert isinstance(out, Tensor)
         write_in_place(plan, out, operands[1:])
     else:
-        out = allocate_result(plan, operands, common, common)
+        out = allocate_result(plan, operands, common, dtype)
     map_elements(plan, function, out, [*operands, *parameters], common, inner)
     return out
 
@@ -282,9 +295,7 @@ def _tile_axes(shape: Sequence[int], order: list[int], strides: Sequence[Sequenc
 def _wastes_tiles(shape: Sequence[int], *axes: list[int]) -> bool:
     """Many small matrices are better read in the output's order, since the cache then holds each one."""
     rows, columns = [math.prod([shape[dim] for dim in axis]) for axis in axes]
-    tile = square_tile(rows, columns)
-    covered = cdiv(rows, tile.rows) * tile.rows * cdiv(columns, tile.columns) * tile.columns
-    return covered > 4 * rows * columns and math.prod(shape) >= 2**18
+    return _covered(rows, columns, square_tile(rows, columns)) > 4 * rows * columns and math.prod(shape) >= 2**18
 
 
 def _run(shape: Sequence[int], dims: list[int], strides: Sequence[Sequence[int]]) -> list[int]:

@@ -27,6 +27,11 @@ def sigmoid_backward(grad: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @jit
+def tanh_backward(grad: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return grad * (1 - y * y)
+
+
+@jit
 def _linear(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
     gate = 1 / (1 + exp(-a * x))
     return x * gate, gate * (1 + a * x * (1 - gate))
@@ -45,14 +50,18 @@ def _normal(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _rough_normal(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+def rough_normal_tail(t: tl.tensor) -> tl.tensor:
     """For half precision, where erf would outlast the memory traffic.
 
-    A minimax fit to log2 of the tail. Its relative error is 3e-6 up to |x| = 3, and 6e-5 up to 5.
+    A minimax fit to log2 of the tail. Its relative error is 3e-6 up to t = 3, and 6e-5 up to 5.
     """
-    t = tl.abs(x)
     fit = -0.0536838759 + t * (0.0083357312 + t * (-0.00087592441 + t * (5.31387415e-05 + t * -1.32885849e-06)))
-    tail = tl.exp2(-1 + t * (-1.15118609 + t * (-0.458676806 + t * fit)))
+    return tl.exp2(-1 + t * (-1.15118609 + t * (-0.458676806 + t * fit)))
+
+
+@jit
+def _rough_normal(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    tail = rough_normal_tail(tl.abs(x))
     gate = tl.where(x > 0, 1 - tail, tail)
     return x * gate, gate + x * (tl.exp2(-0.7213475204444817 * x * x) * 0.3989422804014327)
 

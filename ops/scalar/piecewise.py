@@ -23,8 +23,18 @@ def threshold_backward(x: tl.tensor, grad: tl.tensor, threshold: tl.tensor) -> t
 
 
 @jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, low, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
+    return minimum(maximum(x, low), high)
 
 
 @jit
