@@ -34,7 +34,7 @@ def mse_loss_backward(plan: Plan, grad: Tensor, x: Tensor, target: Tensor, reduc
     plan.device.require_dtypes(grad.dtype, x.dtype, target.dtype)
     require(on_device(grad, x, target) and x.dtype.is_floating_point and grad.dtype == x.dtype == target.dtype)
     require(broadcast_shape((x, target, grad)) == x.shape)
-    out, scale = plan.allocate(x.dtype, x.shape), 2 / x.numel if reduction == _MEAN else 2
-    sources = [grad, x, target, real(scale, compute_type(x.dtype))]
-    map_elements(plan, arithmetic.mse_loss_backward, out, sources, x.dtype)
+    scale = real(2 / x.numel if reduction == _MEAN else 2, compute_type(x.dtype))
+    out = plan.allocate(x.dtype, x.shape)
+    map_elements(plan, arithmetic.mse_loss_backward, out, [grad, x, target, scale], x.dtype)
     return out
