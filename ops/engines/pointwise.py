@@ -19,6 +19,9 @@ from ..core.overlap import write_in_place
 from ..core.plan import VECTOR_BYTES, Number, Operand, Plan, Scalar, Tensor, cached, integer, require
 from ..core.strides import broadcast_shape, broadcast_strides, copy_strides, result_strides
 
+LARGE = 2**22
+"""Elements from which a better fitting tile repays its compilation. Fewer take about as long as their launch."""
+
 _keeping_denormals = compiled_with(enable_reflect_ftz=False)
 
 
@@ -120,13 +123,15 @@ def linear_tile(itemsize: int) -> Tile:
 
 
 @cached
-def square_tile(rows: int, columns: int) -> Tile:
+def square_tile(rows: int, columns: int, large: bool) -> Tile:
     """Square, unless one side is short or leaves many lanes idle. There are few shapes, to bound the compilations."""
     area, shortest = 4096, min(rows, columns)
     if shortest <= 16:
         short = 4 if shortest <= 4 else 16
         return Tile(short, area // short, 256) if rows < columns else Tile(area // short, short, 256)
     square = Tile(64, 64, 256)
+    if not large:
+        return square
     oblong = min(Tile(32, 128, 256), Tile(128, 32, 256), key=lambda tile: _covered(rows, columns, tile))
     # Idle lanes keep fewer loads in flight, but a side of 32 halves the length of each run in memory.
     return oblong if 1.15 * _covered(rows, columns, oblong) < _covered(rows, columns, square) else square
@@ -221,7 +226,7 @@ def map_elements(
         )
     else:
         batch, rows, columns = [math.prod([shape[dim] for dim in axis]) for axis in axes]
-        tile, vector = square_tile(rows, columns), VECTOR_BYTES // itemsize
+        tile, vector = square_tile(rows, columns, outs[0].numel >= LARGE), VECTOR_BYTES // itemsize
         plan.launch(
             pointwise_tiled,
             batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns),
@@ -295,7 +300,7 @@ def _tile_axes(shape: Sequence[int], order: list[int], strides: Sequence[Sequenc
 def _wastes_tiles(shape: Sequence[int], *axes: list[int]) -> bool:
     """Many small matrices are better read in the output's order, since the cache then holds each one."""
     rows, columns = [math.prod([shape[dim] for dim in axis]) for axis in axes]
-    return _covered(rows, columns, square_tile(rows, columns)) > 4 * rows * columns and math.prod(shape) >= 2**18
+    return _covered(rows, columns, square_tile(rows, columns, False)) > 4 * rows * columns and math.prod(shape) >= 2**18
 
 
 def _run(shape: Sequence[int], dims: list[int], strides: Sequence[Sequence[int]]) -> list[int]:

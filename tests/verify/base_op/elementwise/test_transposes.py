@@ -7,20 +7,16 @@ from torch import bfloat16
 
 from tests.benchmark.case import bf16
 from tests.verify.base_op.movement.test_copy import contiguous_benchmark, make_contiguous
-from tests.verify.compare import Case
+from tests.verify.compare import Case, check, each
 from tests.verify.inputs import Input, meta
 
-CASES = [
-    Case(
-        f"contiguous {name} of 80",
-        ("copy_",),
-        make_contiguous,
-        (Input(shape, bfloat16, order=(0, 2, 1)),),
-        exact=True,
-        edge=True,
-    )
-    for name, shape in {"rows": (2, 80, 250), "columns": (2, 250, 80)}.items()
-]
+
+def transposes(batch, length, **marks):
+    inputs = [Input((batch, *sides), bfloat16, order=(0, 2, 1)) for sides in [(80, length), (length, 80)]]
+    return [Case(f"contiguous {x.shape}", ("copy_",), make_contiguous, (x,), exact=True, **marks) for x in inputs]
+
+
+CASES = transposes(64, 1000, gpu=True)
 
 BENCHMARKS = [
     contiguous_benchmark("weak", bf16(8, 2048, 32, 80, layout=order)) for order in [(0, 2, 1, 3), (0, 2, 3, 1)]
@@ -45,7 +41,13 @@ def sweeps():
 def test_few_lanes_are_idle(side):
     from tests.plans import plans_of
 
-    for x in (meta(8, 2048, side), meta(8, side, 2048)):
+    for x in (meta(256, 2048, side), meta(256, side, 2048)):
         ((launch,),) = [plan.launches for plan in plans_of(make_contiguous, (x.mT,))]
         tile = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))["TILE"]
         assert x.numel() >= 0.75 * math.prod(launch.grid) * tile.rows * tile.columns
+
+
+@each(transposes(2, 250, edge=True))
+def test_oblong_tiles_overhang_both_sides(case, device, monkeypatch):
+    monkeypatch.setattr("xpu_extension.ops.engines.pointwise.LARGE", 0)
+    check(case, device)
