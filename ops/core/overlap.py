@@ -14,6 +14,12 @@ def write_in_place(plan: Plan, target: Tensor, others: Iterable[object] = ()) ->
             plan.apart.append(apart_from(target, other))
 
 
+def write_anywhere(plan: Plan, target: Tensor, others: Iterable[object]) -> None:
+    """As `write_in_place`, for writes in no particular order. Not even the target itself may then be read."""
+    write_in_place(plan, target)
+    plan.apart += [apart_from(target, one)._replace(may_coincide=False) for one in others if isinstance(one, Tensor)]
+
+
 def require_distinct_elements(target: Tensor) -> None:
     """Raises `Decline` unless each element has memory of its own."""
     reach = 1

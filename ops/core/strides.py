@@ -52,6 +52,17 @@ def copy_strides(tensor: Tensor) -> Sequence[int]:
     return _packed_strides(tensor.shape, _fastest_first(tensor.shape, [tensor.strides]))
 
 
+def unsqueezed(tensor: Tensor, before: int, after: int) -> Tensor:
+    """`reshape` with so many dimensions of size 1 on either side, which sets the stride of every such dimension."""
+    shape = (1,) * before + tensor.shape + (1,) * after
+    strides, step = [0] * before + [*tensor.strides] + [0] * after, tensor.strides[-1] if tensor.shape else 1
+    for dim in reversed(range(len(shape))):
+        if shape[dim] == 1:
+            strides[dim] = step
+        step = strides[dim] * shape[dim]
+    return tensor.view(shape, strides)
+
+
 def joined_strides(tensors: Sequence[Tensor], shape: tuple[int, ...]) -> Sequence[int]:
     """The strides of `cat(tensors)`, which has this shape."""
     if all(map(channels_last_strides, tensors)):

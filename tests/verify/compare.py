@@ -29,6 +29,7 @@ class Case:
     exact: bool = False  # bit-identical to native on a GPU
     gpu: bool = False  # too large for the interpreter
     edge: bool = False  # one of the few to run under compute-sanitizer
+    atomics: bool = False  # the order of its sums, and so its last bits, may change from call to call
     cpu_call: Callable | None = None  # gives on the CPU what `call` gives on a GPU, if `call` does not
 
     def build(self, device):

@@ -28,6 +28,8 @@ class Input:
     mean: float = 0.0
     std: float = 1.0
     classes: int = 0  # makes the values indices below this
+    negative: bool = False  # half of those indices count from the end
+    distinct: bool = False  # none comes twice among `classes` neighbours in storage
     put: tuple = ()  # (index, value) pairs that replace random values
     grad: bool = False
     on_cpu: bool = False
@@ -48,7 +50,7 @@ class Input:
 
     def _random(self, count, device):
         if self.classes:
-            return torch.randint(self.classes, (count,), device=device).to(self.dtype)
+            return self._indices(count, device).to(self.dtype)
         if self.dtype == torch.bool:
             return torch.rand(count, device=device) < 0.5
         if self.dtype.is_floating_point or self.dtype.is_complex:
@@ -56,6 +58,13 @@ class Input:
             return (torch.randn(count, dtype=wide, device=device) * self.std + self.mean).to(self.dtype)
         # The whole range, so that overflow must wrap and nothing can pass through a float unnoticed.
         return torch.randint(-(2**62), 2**62, (count,), device=device).to(self.dtype)
+
+    def _indices(self, count, device):
+        if self.distinct:
+            indices = torch.randperm(self.classes, device=device)[torch.arange(count, device=device) % self.classes]
+        else:
+            indices = torch.randint(self.classes, (count,), device=device)
+        return indices - self.classes * torch.randint_like(indices, 2) if self.negative else indices
 
 
 def vector(dtype=torch.float32, **options):

@@ -41,7 +41,8 @@ def test_repeats_exactly_in_little_scratch_memory(case, device):
             results.append(case.call(*copies))
         scratch_bytes = torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated()
         assert scratch_bytes <= max(0.05 * input_bytes, 16 * 2**20)
-    assert_identical(*results)
+    if not case.atomics:
+        assert_identical(*results)
 
 
 def test_every_registered_op_has_a_case():

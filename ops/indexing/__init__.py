@@ -1,0 +1,1 @@
+"""Gathers, scatters, advanced indexing and embeddings, on the indirect engine."""
