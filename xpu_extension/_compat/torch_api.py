@@ -83,14 +83,15 @@ def destroy_library(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def forget_dispatch(namespace: str, name: str) -> None:
+def destroy_with(library: torch.library.Library, handle: Any) -> None:
+    """Destroying the library then calls `handle.destroy()`."""
+    library._registration_handles.append(handle)
+
+
+def forget_dispatch(namespace: str, names: Iterable[str]) -> None:
     """Tracing remembers at which keys an op has kernels, and would crash in calling one that was removed."""
-    overload_of(namespace, name)._dispatch_cache.clear()
-
-
-def native_library(library: torch.library.Library) -> Any:
-    """The C++ `torch::Library` behind it."""
-    return library.m
+    for name in names:
+        overload_of(namespace, name)._dispatch_cache.clear()
 
 
 @functools.cache

@@ -36,6 +36,8 @@ _lock = threading.RLock()
 _registrations: dict[Backend, _Registration] = {}
 _standalone: dict[Backend, list[_Library]] = {}
 _decompositions: list[torch.library.Library] = []
+_with_kernel: set[tuple[str, str, str]] = set()
+"""Asking the dispatcher again for each outermost block would be a large part of its cost."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -74,10 +76,10 @@ def replace_op(overload: str, op: Op | None) -> None:
         else:
             OPS[overload] = op
         forget_names()
-        for backend, registration in _registrations.items():
+        for registration in _registrations.values():
             if any(overload in library.overloads for library in registration.libraries):
                 registration.launcher.update(overload)
-            elif op is not None and _reaches(op, backend):
+            elif op is not None and _reaches(op, registration.launcher):
                 registration.libraries += _install(registration.launcher, [op])
 
 
@@ -104,16 +106,19 @@ def _launcher_for(backend: Backend, strict: bool) -> Launcher:
 def _register(backend: Backend, launcher: Launcher) -> _Registration:
     from ..ops import OPS
 
-    ops = [op for op in OPS.values() if _reaches(op, backend)]
+    ops = [op for op in OPS.values() if _reaches(op, launcher)]
     registration = _registrations[backend] = _Registration(launcher, _install(launcher, ops, SHORTCUTS))
     return registration
 
 
-def _reaches(op: Op, backend: Backend) -> bool:
+def _reaches(op: Op, launcher: Launcher) -> bool:
     """An op that PyTorch has no kernel for on this device, such as cuDNN's on the CPU, is never called there."""
-    if op.standalone and not backend.interpreted:
+    backend = launcher.backend
+    if (op.standalone and not backend.interpreted) or (op.screen and not launcher.screens):
         return False
-    if has_kernel(op.namespace, op.overload, backend.dispatch_key):
+    place = op.namespace, op.overload, backend.dispatch_key
+    if place in _with_kernel or has_kernel(*place):
+        _with_kernel.add(place)
         return True
     if op.decomposition is not None:
         # A backward pass may need it long after the last block, so it is never removed.
@@ -141,5 +146,4 @@ def _install(launcher: Launcher, ops: Sequence[Op], shortcuts: Sequence[Shortcut
 def _destroy(libraries: Iterable[_Library]) -> None:
     for handle, overloads in libraries:
         destroy_library(handle)
-        for overload in overloads:
-            forget_dispatch(handle.ns, overload)
+        forget_dispatch(handle.ns, overloads)

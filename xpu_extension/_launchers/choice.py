@@ -27,6 +27,8 @@ _lock = threading.Lock()
 class Launcher(Protocol):
     name: str
     backend: Backend
+    screens: bool
+    """Whether it takes the ops that have a `screen`, most of whose calls it has to pass on at next to no cost."""
     overrides: dict[str, Any]
     """By overload. These outlive a registration, and so do the plans that they hold."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._base.errors import StrictError
-from .._compat.torch_api import THREAD_STATE_KEY, hide_from_dynamo, native_library, without_torch_function
+from .._compat.torch_api import THREAD_STATE_KEY, destroy_with, hide_from_dynamo, without_torch_function
 from .._runtime.backend import Backend
 from .._runtime.blocks import Block, current
 from .._runtime.refusal import DETERMINISTIC, OUT_OF_MEMORY, OUT_OF_RANGE, OVERLAP, UNCOUNTED, Refusal, refusal_for
@@ -36,6 +36,7 @@ Answer = tuple[int, Any, str | None, bool]
 
 class CppLauncher:
     name = "cpp"
+    screens = True
 
     def __init__(self, backend: Backend, module: ModuleType, driver: CudaDriver) -> None:
         self.backend, self._module, self._driver = backend, module, driver
@@ -51,7 +52,7 @@ class CppLauncher:
         for op in ops:
             if op is not self._followed.get(op.overload):
                 self.update(op.overload)
-        self._module.install([self.overrides[op.overload] for op in ops], native_library(library))
+        destroy_with(library, self._module.install([self.overrides[op.overload] for op in ops]))
 
     def update(self, overload: str) -> None:
         if overload not in self.overrides:

@@ -35,7 +35,7 @@ class PythonLauncher:
     name = "python"
 
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+        self.backend, self.screens = backend, backend.interpreted
         self.overrides: dict[str, Override] = {}
         self.transient_failures: list[tuple[Override, Hashable]] = []
         self._warned = False

@@ -214,19 +214,26 @@ struct Kernel final : c10::OperatorKernel {
   }
 };
 
-void install(const std::vector<Override*>& overrides, torch::Library& library) {
+struct Installed {
+  std::vector<c10::RegistrationHandleRAII> handles;
+};
+
+// A `torch::Library` would parse each op's name again, whenever an outermost block opens.
+std::unique_ptr<Installed> install(const std::vector<Override*>& overrides) {
   // The dispatcher warns that a kernel is being overridden, which is the point.
   struct Silence : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } silence;
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  auto installed = std::make_unique<Installed>();
   for (Override* self : overrides) {
     auto key = self->device_type == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
     auto kernel = std::make_unique<Kernel>(*self, installed_kernel(self->op, key));
-    const c10::OperatorName& name = self->op.operator_name();
-    std::string qualified = name.overload_name.empty() ? name.name : name.name + "." + name.overload_name;
-    library.impl(qualified.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+    installed->handles.push_back(c10::Dispatcher::singleton().registerImpl(
+        self->op.operator_name(), key, c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt,
+        nullptr, "xpu_extension"));
   }
+  return installed;
 }
 
 Py_ssize_t offset_of(py::handle slot) { return reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset; }
@@ -236,6 +243,9 @@ Py_ssize_t offset_of(py::handle slot) { return reinterpret_cast<PyMemberDescrObj
 PYBIND11_MODULE(xpu_extension_launcher, module) {
   module.attr("MAX_OUTCOMES") = kMaxOutcomes;
   module.attr("UNCOUNTED") = kUncounted;
+  py::class_<Installed>(module, "Installed", py::module_local()).def("destroy", [](Installed& self) {
+    self.handles.clear();
+  });
   module.def("install", &install);
   module.def("connect", [](std::string thread_state_key, py::handle closed, py::handle state, py::object strict_error) {
     blocks.thread_state_key = std::move(thread_state_key);

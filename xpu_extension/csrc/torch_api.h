@@ -16,7 +16,6 @@
 #include <pybind11/stl.h>
 #include <structmember.h>
 #include <torch/csrc/Dtype.h>
-#include <torch/library.h>
 
 // Declared here because their headers would double the build time. A mismatch fails when the library is loaded.
 #pragma GCC visibility push(default)
