@@ -78,7 +78,9 @@ def new_launcher(name, device_type, driver=None):
     """With plans and counts of its own."""
     backend = choose_backend(device_type)
     if name == "python":
-        return choice._python_launcher.__wrapped__(backend)
+        launcher = choice._python_launcher.__wrapped__(backend)
+        launcher.screens = True  # so that every plan runs under both
+        return launcher
     if device_type == "cpu":
         return CppLauncher(backend, built_launcher(), driver or InterpreterDriver())
     launcher = choice._cpp_launcher.__wrapped__(backend)

@@ -1,5 +1,6 @@
 """Plans a call for any device, present or not, by running it on meta tensors."""
 
+import contextlib
 from unittest import mock
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from xpu_extension._dispatch.shortcuts import SHORTCUTS
 from xpu_extension._tools.offline.planning import META, plan_on_meta
 from xpu_extension.ops import OPS
+from xpu_extension.ops.core.plan import Decline
 from xpu_extension.ops.core.targets import H100
 from xpu_extension.ops.core.variant import split
 
@@ -30,7 +32,8 @@ class _Planner(TorchDispatchMode):
         if func in WHOLE_TENSOR:
             func, args = WHOLE_TENSOR[func], (*args, [])
         if op := OPS.get(func.name().partition("::")[2]):
-            self.plans.append(plan_on_meta(op, args, kwargs, self.device))
+            with contextlib.suppress(Decline if op.screen else ()):
+                self.plans.append(plan_on_meta(op, args, kwargs, self.device))
         elif func in WRAPPERS or torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE):
             with self:
                 return func._op_dk(EXPLICIT if func in WRAPPERS else COMPOSITE, *args, **kwargs)

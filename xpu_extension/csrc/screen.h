@@ -30,7 +30,7 @@ struct Screen {
   static int64_t row_bits(const at::Tensor& tensor) {
     int64_t bits = tensor.storage_offset();
     const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-    for (size_t dim = 0; dim < sizes.size(); dim++) bits |= strides[dim] == 1 ? sizes[dim] : strides[dim];
+    for (size_t dim = 0; dim < sizes.size(); dim++) bits |= strides[dim] <= 1 ? sizes[dim] : strides[dim];
     return bits * tensor.element_size();
   }
 };

@@ -7,7 +7,7 @@ import statistics
 import pytest
 import torch
 
-from tests.benchmark.case import Benchmark, channel_norm_benchmarks, fp32, pointwise_benchmark
+from tests.benchmark.case import Benchmark, bf16, channel_norm_benchmarks, fp32, maker, pointwise_benchmark
 from tests.benchmark.checks import check_ours, is_small, overrides
 from tests.benchmark.results import HOST_GROUP
 from tests.benchmark.timing import host_time
@@ -25,6 +25,7 @@ from xpu_extension import is_enabled, use_open_triton
 
 VECTOR = fp32(4096)
 ROWS = fp32(8, 1024)
+SQUARE = bf16(64, 64)
 
 
 def vector_and_scalar(device, small=False):
@@ -93,6 +94,12 @@ def test_cached_call_on_the_python_launcher(case, results, device):
 def test_declined_call(case, results, device):
     report = compare(case, results, device, lambda: overrides(device))
     assert report.fallbacks and not report.hits
+
+
+@each([Benchmark(f"mm {SQUARE} @ {SQUARE}", HOST_GROUP, maker(SQUARE, SQUARE), torch.mm, (), 0)], ", not padded")
+def test_ordinary_product(case, results, device):
+    report = compare(case, results, device, lambda: overrides(device))
+    assert not (report.fallbacks or report.hits)
 
 
 @each([ADD], ", installed but off")

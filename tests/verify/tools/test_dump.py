@@ -29,7 +29,9 @@ def dump(op, folder, *options, target="sm_90"):
     ("shape", "dtype"), [(None, torch.bfloat16), (None, torch.float32), ((3, 10, 1001), torch.float16)], ids=str
 )
 def test_every_op_has_a_typical_call(shape, dtype, target):
-    assert [name for name, op in OPS.items() if not kernels_of(op, target, shape, dtype)] == []
+    # Only large half-precision products are padded.
+    ops = {name: op for name, op in OPS.items() if not op.screen or (shape is None and dtype in op.screen.dtypes)}
+    assert [name for name, op in ops.items() if not kernels_of(op, target, shape, dtype)] == []
 
 
 @pytest.mark.parametrize(

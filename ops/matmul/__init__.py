@@ -1,0 +1,1 @@
+"""Matrix products, which stay PyTorch's. Only the copies that align their operands are ours."""
