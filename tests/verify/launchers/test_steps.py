@@ -84,6 +84,16 @@ def test_an_op_with_no_result_is_served_and_checked(kind, right, block, device, 
     assert (report.hits, len(report.mismatches)) == ({"_foreach_mul_.ScalarList": 1}, 0 if right else 1)
 
 
+def test_plain_functions_take_and_return_lists(block, device):
+    extend.function("index.Tensor")(lambda x, indices: x.index_select(len(indices) - 1, indices[-1]))
+    extend.function("_foreach_mul.ScalarList")(lambda tensors, factors: list(map(torch.mul, tensors, factors)))
+    x, columns = torch.randn(4, 4, device=device), torch.tensor([3, 0, 0], device=device)
+    with block(include=["index.Tensor", "_foreach_mul.ScalarList"], strict=True, check=True) as report:
+        results = x[:, columns], torch._foreach_mul([x, x], [2, 0.5])
+    assert_identical(results, (x[:, columns], [x * 2, x / 2]))
+    assert (report.hits, report.mismatches) == ({"index.Tensor": 1, "_foreach_mul.ScalarList": 1}, [])
+
+
 def test_strict_mode_leaves_a_list_unwritten(block, x):
     @extend.planner("_foreach_neg_")
     def refuse(plan, tensors):

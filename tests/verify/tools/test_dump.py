@@ -83,9 +83,9 @@ def test_the_arguments_of_a_users_planner_come_from_the_schema():
 
 
 def test_a_plain_function_is_refused(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(OPS, "neg", dataclasses.replace(OPS["neg"], function=torch.neg))
-    assert dump("neg", tmp_path) == 1
-    assert "neg is registered as a plain function" in capsys.readouterr().err
+    monkeypatch.setitem(OPS, "roll", dataclasses.replace(OPS["roll"], function=torch.roll))
+    assert dump("roll", tmp_path) == 1
+    assert "roll is registered as a plain function" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
