@@ -69,7 +69,7 @@ def _padded(plan: Plan, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
     return copy
 
 
-def _multiply(plan: Plan, out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, **scales: Scalar) -> None:
+def _multiply(plan: Plan, out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, **scales: Any) -> None:
     """`a` and `b` are padded already, and `addend` has the shape of `out`."""
     shape = a.shape[0], b.shape[1]
     product = out if _fits(out, shape) else plan.allocate(out.dtype, shape)
@@ -95,7 +95,7 @@ def _broadcast(addend: Tensor, shape: tuple[int, int]) -> Tensor:
     return addend.view(shape, [stride if size > 1 else 0 for size, stride in dims])
 
 
-def _product(plan: Plan, a: Tensor, b: Tensor, addend: Tensor | None = None, **scales: Scalar) -> Tensor:
+def _product(plan: Plan, a: Tensor, b: Tensor, addend: Tensor | None = None, **scales: Any) -> Tensor:
     tensors = [a, b] if addend is None else [a, b, addend]
     require(all([isinstance(tensor, Tensor) and tensor.dtype == a.dtype for tensor in tensors]))
     require(len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0])

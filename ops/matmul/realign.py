@@ -18,7 +18,7 @@ from ..core.plan import Number, Plan, Tensor, integer
 class Rows(NamedTuple):
     start: Tensor
     stride: Number
-    count: Number
+    height: Number
     width: Number
 
 
@@ -53,7 +53,7 @@ def realign_rows(target: tl.tuple, source: tl.tuple, across: tl.tensor, TILE: tl
     row = program // across * TILE.rows + tl.arange(0, TILE.rows)
     vector = program % across * TILE.vectors + tl.arange(0, TILE.vectors)
     to, origin = target.start + row.to(tl.int64) * target.stride, source.start + row.to(tl.int64) * source.stride
-    stored, loaded = (row < target.count)[:, None], (row < source.count)[:, None]
+    stored, loaded = (row < target.height)[:, None], (row < source.height)[:, None]
 
     # Starting a vector into the row, and stopping two before its end, keeps every load within it.
     head = 8 + (-_past_boundary(to) & 7)

@@ -93,7 +93,7 @@ class CppLauncher:
 
     def _override(self, signature: Signature) -> Any:
         name = signature.op.overload
-        outcomes = [self._number(outcome) for outcome in (name, *[(name, reason) for reason in _GUARDS])]
+        outcomes = [self._number(name), *[self._number((name, reason)) for reason in _GUARDS]]
         packet, _, overload = name.partition(".")
         without_block = None
         if signature.op.standalone and not self.backend.interpreted:

@@ -10,7 +10,7 @@ from .._compat.torch_api import bound_arguments, schema_of
 from ..ops.core.plan import Call, Number, Plan, Scalar, Tensor
 from ..ops.core.variant import Argument
 from .cuda_driver import CudaDriver
-from .schedule import schedule, tensors_in
+from .schedule import schedule, slots_in
 
 # `Source` in csrc/plan.h.
 _NUMBER, _POINTER = 0, 1
@@ -22,11 +22,11 @@ _CONSTANT, _WHOLE, _VIEW, _INPUT_SCALAR, _LIST = range(5)
 def pack(plan: Plan, index: int, driver: CudaDriver) -> tuple[Any, ...]:
     steps, untouched = schedule(plan)
     # Memory that only kernels see needs no tensor around it.
-    tensors = {result.slot for result in tensors_in(plan.results)}
-    packed = []
+    tensors = slots_in(plan.results)
+    packed: list[tuple[Any, ...]] = []
     for action, variant, arguments, allocated, freed in steps:
         if type(action) is Call:
-            tensors.update([argument.slot for argument in arguments])  # type: ignore[union-attr]
+            tensors |= slots_in(arguments)
             packed.append((allocated, freed, None, _call(plan, action)))
         else:
             launch = *driver.function(variant, index), action.grid, _words(arguments)  # type: ignore[union-attr]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..ops.core.plan import Call, Launch, Plan, Tensor
@@ -21,7 +21,9 @@ def schedule(plan: Plan) -> tuple[list[Step], list[int]]:
     for count, call in enumerate(plan.calls):
         actions.insert(call.after + count, call)
 
+    inputs = plan.inputs
     steps: list[Step] = []
+    arguments: Sequence[Argument]
     frees: dict[int, list[int]] = {}
     for action in actions:
         allocated: list[int] = []
@@ -29,25 +31,31 @@ def schedule(plan: Plan) -> tuple[list[Step], list[int]]:
         if isinstance(action, Launch):
             variant, arguments = split(action)
         else:
-            variant, arguments = None, list(tensors_in([*action.arguments, *action.keywords.values()]))
+            variant, arguments = None, _tensors_in([*action.arguments, *action.keywords.values()])
             frees |= {result.slot: freed for result in action.results if result}
         for argument in arguments:
-            if type(argument) is Tensor and (slot := argument.slot) >= plan.inputs:
+            if type(argument) is Tensor and (slot := argument.slot) >= inputs:
                 if slot not in frees:
                     allocated.append(slot)
                 frees[slot] = freed
         steps.append((action, variant, arguments, allocated, freed))
 
-    returned = {result.slot for result in tensors_in(plan.results) if result.slot >= plan.inputs}
+    returned = slots_in(plan.results)
     for slot, freed in frees.items():
         if slot not in returned:
             freed.append(slot)
-    return steps, sorted(returned - frees.keys())
+    return steps, [slot for slot in returned if slot >= inputs and slot not in frees]
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+def slots_in(values: Iterable[Any]) -> set[int]:
+    return {tensor.slot for tensor in _tensors_in(values)}
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    tensors = []
     for value in values:
         if type(value) is Tensor:
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += _tensors_in(value)
+    return tensors

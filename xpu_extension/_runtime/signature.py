@@ -90,19 +90,20 @@ class Signature:
     def plan(self, values: Sequence[Any], device: Device, place: torch.device) -> Plan:
         """Plan the call for `device`, on which tensors at `place` are taken to lie. Raises `Decline`."""
         sources: list[Tensor | Scalar] = []
-
-        def add(value: Any, may_be_empty: bool) -> Tensor | Scalar:
-            sources.append(source := self._describe(value, len(sources), place, may_be_empty))
-            return source
-
         arguments: list[Any] = []
         for role, value, may_be_empty in zip(self.roles, values, self._may_be_empty, strict=True):
             if role is _CONSTANT or value is None:
                 arguments.append(tuple(value) if isinstance(value, list) else value)
             elif role is _LIST:
-                arguments.append([None if item is None else add(item, may_be_empty) for item in value])
+                items: list[Any] = [None] * len(value)
+                arguments.append(items)
+                for index, item in enumerate(value):
+                    if item is not None:
+                        items[index] = self._describe(item, len(sources), place, may_be_empty)
+                        sources.append(items[index])
             else:
-                arguments.append(add(value, may_be_empty))
+                arguments.append(self._describe(value, len(sources), place, may_be_empty))
+                sources.append(arguments[-1])
         plan = UserPlan(device, len(sources), self.contract) if self.contract else Plan(device, len(sources))
         plan.sources = sources
         if type(plan) is UserPlan:
