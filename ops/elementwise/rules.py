@@ -18,7 +18,7 @@ from ..scalar.halves import cheapest, rounding_scalars
 ANY = frozenset(TYPE_NAMES)
 NUMBERS = ANY - {torch.bool}
 FLOATS = frozenset(dtype for dtype in ANY if dtype.is_floating_point)
-ON_INTEGERS = Example(lambda x: dict.fromkeys(["self", "other"], x.like(dtype=torch.int32)))
+_ON_INTEGERS = Example(lambda x: dict(self=x.like(dtype=torch.int32), other=1))
 
 
 def on_device(*operands: Tensor | Scalar) -> bool:
@@ -62,12 +62,15 @@ def serve(
     An op whose name ends in `_backward` goes by the name of its forward.
     """
     planner = functools.partial(plan_row, Row(function, rule, inner, on_bool))
-    example = Example() if torch.float32 in rule.takes else ON_INTEGERS
+    example = Example() if torch.float32 in rule.takes else _ON_INTEGERS
     for overload in overloads.split():
         name = overload.partition(".")[0]
         known_as = names or [name.removesuffix("_backward")]
         if name.endswith("_backward"):
             register(overload, *known_as, backward=True)(planner)
+        elif name.startswith("__"):  # an operator, such as __lshift__, whose in-place form is __ilshift__
+            register(overload, *known_as, example=example)(planner)
+            register(f"__i{overload[2:]}", *known_as, example=example)(functools.partial(planner, in_place=True))
         else:
             add = register_with_in_place if in_place else register
             add(overload, *known_as, covers=rule.covers, example=example)(planner)
