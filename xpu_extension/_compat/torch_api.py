@@ -246,3 +246,8 @@ def as_written(device_type: str) -> Iterator[None]:
         torch.autocast(device_type, enabled=False),
     ):
         yield
+
+
+def takes_numbers_as_tensors(overload: Any) -> bool:
+    """Whether a call from Python may give a number for a tensor, as it may to `add`."""
+    return torch._C._should_allow_numbers_as_tensors(overload.overloadpacket.__name__)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._compat.torch_api import key_set_of, without_torch_function
+from .._compat.torch_api import key_set_of, takes_numbers_as_tensors, without_torch_function
 from .._runtime.signature import Role, Signature
 
 
@@ -37,12 +37,15 @@ class NativeKernel:
         self._overload = signature.overload
         self._kernel = torch.library.get_kernel(signature.overload, dispatch_key)
         self._keys = key_set_of(dispatch_key)
+        self._takes_numbers = takes_numbers_as_tensors(signature.overload)
         self._tensor_positions = [position for position, role in enumerate(signature.roles) if role is Role.TENSOR]
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if state.reentry is self:
             state.reentry = None
         elif self._has_wrapped_number(args):
+            if not self._takes_numbers:
+                return self._kernel.call_boxed(self._keys, *self._with_tensors(args), **kwargs)
             # `x + 2` arrives with a bare 2. A tensor in its place would promote differently, and call_boxed takes
             # the number only while a call of the op from Python is under way. So make one, and pass it straight on.
             state.reentry = self
@@ -67,6 +70,21 @@ class NativeKernel:
             if position < len(args) and isinstance(args[position], int | float | complex):
                 return True
         return False
+
+    def _with_tensors(self, args: Sequence[Any]) -> list[Any]:
+        """`x & 2` brings a bare 2 too, but its op takes none from Python. The common dtype promotes no further."""
+        values = list(args)
+        outer, state.falling_back = state.falling_back, True
+        try:
+            with without_torch_function():
+                common = torch.result_type(*[args[position] for position in self._tensor_positions[:2]])
+                for position in self._tensor_positions:
+                    if isinstance(number := args[position], int | float | complex):
+                        widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
+                        values[position] = torch.tensor(number, dtype=widest, device="cpu").to(common)
+        finally:
+            state.falling_back = outer
+        return values
 
 
 def _cloned(value: Any) -> Any:
