@@ -18,6 +18,7 @@ from ..engines.rows import (
     spanning,
     store_subtile,
 )
+from .column_kernel import LONG_COLUMN, map_long_columns
 from .split_kernel import stream_rows
 from .terms import NO_LOSS, LossOutputs, Mode, record_row, result, term, weighted
 
@@ -141,6 +142,9 @@ def softmax_rows(
     index = index_type(*matrices.tensors)
     along_rows = matrices.tensors[0].strides[-1] == 1
     tile = softmax_tile(width, x.dtype.itemsize, 1 + backward, peeled, matrices.run, matrices.small, along_rows)
+    if tile is None and matrices.run > 1 and width > LONG_COLUMN and loss is NO_LOSS and not summed:
+        map_long_columns(plan, matrices, mode, index)
+        return None
     if tile is None:
         return stream_rows(plan, matrices, loss, summed, mode, index)
     if summed:

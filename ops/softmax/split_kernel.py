@@ -15,9 +15,10 @@ from ..core.addressing import cdiv
 from ..core.dtypes import compute_type, convert
 from ..core.language import jit, tl
 from ..core.plan import Device, Plan, Tensor, cached, integer
+from ..engines.combiners import decay, largest_finite
 from ..engines.row_view import Matrices, body_pointers, row_bounds
 from ..engines.split_rows import SplitTile, allocate_workspace, exchange, nothing_known
-from .terms import LossOutputs, Mode, decay, record_row, result, term, weighted
+from .terms import LossOutputs, Mode, record_row, result, term, weighted
 
 _WHOLE = 2**40
 """Steps in a split that is its whole row."""
@@ -38,8 +39,7 @@ class StreamLayout(NamedTuple):
 
 @jit
 def _lowest(SHAPE: tl.tuple, BACKWARD: tl.constexpr, COMPUTE: tl.constexpr) -> tl.tensor:
-    LOWEST: tl.constexpr = -1.7976931348623157e308 if COMPUTE.is_fp64() else -3.4028234663852886e38
-    return tl.full(SHAPE, 0 if BACKWARD else LOWEST, COMPUTE)
+    return tl.zeros(SHAPE, COMPUTE) if BACKWARD else -largest_finite(SHAPE, COMPUTE)
 
 
 @jit

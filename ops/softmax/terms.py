@@ -16,8 +16,8 @@ from typing import NamedTuple
 from ..core.dtypes import divide
 from ..core.language import jit, tl
 from ..core.plan import Operand, Tensor
+from ..engines.combiners import decay
 from ..engines.rows import load_vector
-from ..scalar.libdevice import exp
 
 
 class Mode(NamedTuple):
@@ -40,12 +40,6 @@ class LossOutputs(NamedTuple):
 
 
 NO_LOSS = LossOutputs()
-
-
-@jit
-def decay(d: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """exp(d). Half precision has neither the need nor the time for the last bits."""
-    return tl.exp2(d * 1.4426950408889634) if HALF else exp(d)
 
 
 @jit

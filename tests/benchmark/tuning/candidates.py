@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.benchmark.case import DTYPES, Benchmark
 from xpu_extension.ops.core.addressing import cdiv, power_of_two
-from xpu_extension.ops.engines import pointwise, reduction
+from xpu_extension.ops.engines import pointwise, reduction, scan
 from xpu_extension.ops.engines.rows import RowTile, spanning
 from xpu_extension.ops.engines.split_rows import SplitTile
 from xpu_extension.ops.movement import multi_copy
@@ -21,7 +21,7 @@ from xpu_extension.ops.norm.kernels import (
     split_row_backward,
 )
 from xpu_extension.ops.norm.kernels.groups import GroupTile
-from xpu_extension.ops.softmax import row_kernel, split_kernel
+from xpu_extension.ops.softmax import column_kernel, row_kernel, split_kernel
 
 
 class Sweep(NamedTuple):
@@ -135,9 +135,9 @@ def reduction_sweep(case, widths):
         tile_bytes, threads, fast, programs, stages = candidate
         area = tile_bytes // itemsize
         fast = min(area, fast)
-        across = area // fast if reduction._reduced_is_fastest(kept, reduced) else fast
-        splits = programs * device.multiprocessors // cdiv(reduction._count(kept), across)
-        splits = max(1, min(splits, reduction._count(reduced) * across // area))
+        across = area // fast if reduction.reduced_is_fastest(kept, reduced) else fast
+        splits = programs * device.multiprocessors // cdiv(reduction.count_of(kept), across)
+        splits = max(1, min(splits, reduction.count_of(reduced) * across // area))
         return reduction.Tile(across, area // across, threads, splits, stages)
 
     shapes = [(8192, 128), (16384, 256), (32768, 512)]
@@ -149,6 +149,56 @@ def short_reduction_sweep(case):
     shapes = itertools.product((64, 128, 256, 512, 1024), (4, 8, 16, 32), (64, 128), (1, 3))
     tiles = [reduction.Tile(*shape[:3], 1, shape[3]) for shape in shapes if 16 <= shape[0] * shape[1] / shape[2] <= 64]
     return Sweep(case, [(reduction, "first_tile")], tiles)
+
+
+def subtiled_rows_sweep(case):
+    """For long rows of half precision: a warp for each, or several."""
+    shapes = [(2, 256, 64), (4, 256, 128), (8, 256, 256), (1, 512, 64), (1, 1024, 128)]
+    tiles = [reduction.Tile(*shape, 1, stages, 4) for shape in shapes for stages in (1, 3)]
+    tiles += [reduction.Tile(4, 256, 128, 1, stages, subtiles) for stages, subtiles in [(4, 2), (1, 8), (2, 8)]]
+    return Sweep(case, [(reduction, "subtiled")], tiles)
+
+
+def subtiled_columns_sweep(case):
+    def answer(candidate, device, kept, reduced, itemsize):
+        across, subtiles, stages, resident = candidate
+        splits = max(1, resident * device.multiprocessors // cdiv(reduction.count_of(kept), across))
+        return reduction.Tile(across, 16384 // itemsize // across // subtiles, 256, splits, stages, subtiles)
+
+    tiles = [(64, 1, 3, 2), *itertools.product((64, 128), (4,), (3, 4), (2, 3))]
+    return Sweep(case, [(reduction, "subtiled")], tiles, answer)
+
+
+def thirds_sweep(case, lanes):
+    """For rows of half precision that are three times so many `lanes` long."""
+    shapes = [(128, 1), (256, 1), (128, 2), (256, 2)]
+    tiles = [reduction.Tile(threads * 8 * rows // lanes, lanes, threads, subtiles=3) for threads, rows in shapes]
+    return Sweep(case, [(reduction, "first_tile")], [*tiles, reduction.Tile(2048 // lanes, 4 * lanes, 256, stages=3)])
+
+
+def scan_columns_sweep(case):
+    """For fp32. A `resident` of 0 forbids splits."""
+    shapes = [
+        (32, 32, 256, 8),
+        (32, 64, 512, 4),
+        (32, 32, 256, 4),
+        (16, 32, 128, 8),
+        (16, 64, 256, 4),
+        (64, 32, 512, 4),
+    ]
+    tiles = [scan.ScanTile(*shape, stages, 0) for shape in shapes for stages in (3, 4, 5)]
+    return Sweep(case, [(scan, "column_tile")], [*tiles, scan.ScanTile(128, 4, 128, 8, resident=4)])
+
+
+def scan_rows_sweep(case):
+    shapes = [(1, 4096, 128), (1, 4096, 512), (1, 2048, 128), (1, 2048, 256), (1, 1024, 128), (4, 512, 128)]
+    return Sweep(case, [(scan, "row_tile")], [scan.ScanTile(*shape) for shape in shapes])
+
+
+def column_softmax_sweep(case):
+    shapes = itertools.product((256, 512), ((4, 3), (4, 1), (8, 1)), (4, 16))
+    tiles = [column_kernel.MapTile(row_bytes, *loads, resident) for row_bytes, loads, resident in shapes]
+    return Sweep(case, [(column_kernel, "map_tile")], tiles, lambda c, n: c._replace(subtiles=c.subtiles // n))
 
 
 def pointwise_sweep(case):

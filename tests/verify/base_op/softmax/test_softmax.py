@@ -102,6 +102,9 @@ DIMS = [
     sized(PLAIN, (3, 21, 8, 16), bfloat16, dim=1),
     sized(LOG, (31, 2, 3), dim=-2),
     sized(PLAIN, (5001, 3), dim=0, edge=True),
+    sized(LOG, (2, 1100, 24), bfloat16, dim=1, edge=True),
+    sized(PLAIN, (1030, 72), bfloat16, dim=0),
+    sized(PLAIN, (700, 40), dim=0),
     sized(PLAIN, (5, 1, 33), dim=1),
     sized(PLAIN, (19, 100, 1), dim=1),
 ]
@@ -112,6 +115,7 @@ RESULTS = [
     softmax(PLAIN, "wide fp16 to fp32", WIDE, float16, result=float32),
     softmax(LOG, "odd fp16 to fp32", PEELED, float16, result=float32),
     softmax(LOG, "columns of fp16 to fp32", (100, 67), float16, dim=0, result=float32),
+    softmax(PLAIN, "long columns of fp16 to fp32", (1100, 24), float16, dim=0, result=float32),
     softmax(PLAIN, "bf16 to fp32", SMALL, bfloat16, result=float32),
 ]
 
@@ -126,6 +130,8 @@ LAYOUTS = [
     softmax(LOG, "channels_last", (2, 21, 7, 9), dim=1, x={"order": CHANNELS_LAST}, upstream={"order": CHANNELS_LAST}),
     softmax(LOG, "wide and misaligned", WIDE, x={"offset": 1, "pad": 2}, upstream={"steps": (0, 0)}),
     softmax(PLAIN, "wide and transposed", WIDE, x={"order": TRANSPOSED}, upstream={"order": TRANSPOSED}),
+    softmax(PLAIN, "long columns, gradient of a sum", (1100, 24), dim=0, x={"pad": 3}, upstream={"steps": (0, 0)}),
+    softmax(PLAIN, "long columns, outer dims swapped", (2, 3, 1030, 4), dim=2, x={"order": (1, 0, 2, 3)}),
     backward(PLAIN, "of a transposed result", Input(SMALL), Input(SMALL, order=TRANSPOSED)),
     backward(LOG, "of a strided result", Input((100, 67)), Input((100, 67), steps=(2, 3), mean=-4.0), dim=0),
 ]
@@ -136,6 +142,7 @@ VALUES = [
     *awkward_rows(PLAIN, *PEELED, float16),
     *awkward_rows(LOG, 9, WIDE[1]),
     *awkward_rows(PLAIN, 9, 5001, dim=0),
+    *awkward_rows(LOG, 9, 1100, bfloat16, dim=0),
     *(
         softmax(op, f"{shape} with mean {mean}", shape, x={"mean": mean})
         for op in BOTH
@@ -150,6 +157,9 @@ LARGE = [
     sized(PLAIN, (300_001, 49), bfloat16, gpu=True),
     sized(LOG, (301, 50_257), gpu=True),
     sized(PLAIN, (150, 128_256), bfloat16, gpu=True),
+    sized(PLAIN, (8192, 1024), bfloat16, dim=0, gpu=True),
+    sized(LOG, (8192, 131), dim=0, gpu=True),
+    sized(PLAIN, (300, 1500, 128), bfloat16, dim=1, gpu=True),
     sized(LOG, (8, 21, 256, 256), dim=1, gpu=True),
 ]
 
@@ -207,7 +217,7 @@ BENCHMARKS = [
     softmax_benchmarks("other", fp32(32768, 1024))[1],
     softmax_benchmarks("other", bf16(256, 262144))[1],
     softmax_benchmarks("other", fp32(16, 21, 256, 256), 1)[1],
-    softmax_benchmarks("other", bf16(8192, 4096), 0)[0],
+    *softmax_benchmarks("weak", bf16(8192, 4096), 0),
 ]
 
 
@@ -215,6 +225,7 @@ def survey(rng):
     return [
         *(softmax_benchmarks("", shapes.matrix(rng, 2**18))[both] for both in (0, 1)),
         softmax_benchmarks("", shapes.block(rng), 1)[1],
+        softmax_benchmarks("", shapes.matrix(rng, 2**12), 0)[1],
     ]
 
 
@@ -230,6 +241,7 @@ def sweeps():
             yield from (candidates.softmax_row_sweep(case, x) for case in passes(x))
     for x in bf16(256, 262144), bf16(2048, 32768), fp32(1024, 32000):
         yield from map(candidates.stream_sweep, passes(x))
+    yield from map(candidates.column_softmax_sweep, softmax_benchmarks("", bf16(8192, 4096), 0))
 
 
 X = Input(SMALL)
@@ -281,7 +293,7 @@ def test_empty_tensors_fall_back_even_when_strict(case, device):
     check_declined(case, device, "empty tensor", strict=True)
 
 
-@pytest.mark.parametrize(("shape", "dim"), [(SMALL, 1), (WIDE, 1), ((100, 67), 0)], ids=str)
+@pytest.mark.parametrize(("shape", "dim"), [(SMALL, 1), (WIDE, 1), ((100, 67), 0), ((1100, 24), 0)], ids=str)
 def test_a_masked_element_gets_exactly_nothing(shape, dim, block, device):
     """The accuracy rule would let a little of the future into causal attention."""
     x, masked = Input(shape).build(device), Input(shape, torch.bool).build(device)
