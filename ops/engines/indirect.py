@@ -181,10 +181,12 @@ def indirect_map(
     results = FUNCTION(*values)
     for i in tl.static_range(len(outs)):
         base, offset = outs[i].operand[0], _direct(outs[i], at, live)[0]
-        result = tl.broadcast_to(results[i] if len(outs) > 1 else results, (TILE.rows, TILE.columns))
+        result, inside = results[i] if len(outs) > 1 else results, live[0] & live[1]
+        result = tl.where(inside, result, result)  # Triton 3.6's interpreter cannot write a plain broadcast
         if len(outs[i].lookups) == 0:
-            pointers, value = tl.broadcast(base + offset, convert(result, base.dtype.element_ty))
-            tl.store(pointers, value, live[0] & live[1], eviction_policy="evict_first" if TILE.streams else "")
+            result = convert(result, base.dtype.element_ty)
+            pointers = base + tl.broadcast_to(offset, result.shape)
+            tl.store(pointers, result, inside, eviction_policy="evict_first" if TILE.streams else "")
         else:
             shift, mask = written[i][0], written[i][1] & live[1]
             if PILES:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,7 +29,7 @@ class Sorted(NamedTuple):
     keys: Tensor
     order: Tensor
     """The row that each key came from."""
-    count: Number
+    size: Number
     lowest: Number
     """The key of the target's first row. Keys use their dtype's whole range, since a narrow one sorts sooner."""
     skipped: Number
@@ -64,7 +64,7 @@ def rank_keys(
 @jit
 def _place(places: tl.tuple, at: tl.tensor) -> tl.tensor:
     """The target's row for a sorted position, or -1 for none."""
-    live = (at >= 0) & (at < places.count)
+    live = (at >= 0) & (at < places.size)
     place = tl.load(places.keys + at, live).to(at.dtype) - places.lowest.to(at.dtype)
     return tl.where(live & (place != places.skipped), place, -1)
 
@@ -101,7 +101,7 @@ def sum_chunks(
         for i in tl.static_range(TILE.unrolled + 1):
             found = found + (_place(places, start + step + i),)
         for i in tl.static_range(TILE.unrolled):
-            picked = picked + (tl.load(places.order + (start + step + i), start + step + i < places.count).to(INDEX),)
+            picked = picked + (tl.load(places.order + (start + step + i), start + step + i < places.size).to(INDEX),)
         for i in tl.static_range(TILE.unrolled):
             rows = rows + (tl.load(_pointers(source, picked[i], column), (found[i] >= 0) & inside, 0),)
             if ONTO:
@@ -198,7 +198,7 @@ def sum_segments(
         length *= 2
     chunks = cdiv(count, length)
     partials = plan.allocate(compute, (2 * chunks, width))
-    common = dict(
+    common: dict[str, Any] = dict(
         target=_as_rows(target, len(lookups), vector),
         places=places,
         partials=partials,

@@ -6,7 +6,7 @@ from torch import bfloat16, float16, float32, float64, int8, int32, int64
 
 from tests.benchmark.case import fp32
 from tests.verify.base_op.indexing.indices import below, check_out_of_bounds, random_subscript, rows_benchmark
-from tests.verify.compare import Case, check_declined, check_rejected, each
+from tests.verify.compare import Case, check, check_declined, check_rejected, each
 from tests.verify.inputs import TRANSPOSED, Input, leaf, listed
 from tests.verify.random_inputs import random_input
 
@@ -68,6 +68,12 @@ def accumulated_rows(x, index, source):
 
 
 BENCHMARKS = [rows_benchmark("other", "index_put_ accumulating", *HITS, accumulated_rows, 8192, fp32(8192, 4096))]
+
+
+@pytest.mark.usefixtures("each_launcher")
+@each([case for case in CASES if "number" in case.name or case.name == "index_put_ not adjacent"])
+def test_each_launcher_passes_on_the_indices_and_a_number(case, device):
+    check(case, device)
 
 
 @each(

@@ -1,6 +1,7 @@
 """scatter, scatter_add, scatter_reduce and index_add."""
 
 import dataclasses
+import re
 from unittest import mock
 
 import pytest
@@ -207,6 +208,19 @@ def sweeps():
     return [tiles.wide_row_sweep(wide), tiles.narrow_row_sweep(narrow, 4), tiles.shared_index_sweep(offsets)]
 
 
+@pytest.mark.parametrize(
+    ("benchmark_case", "form"), list(zip(BENCHMARKS, ["v4.f32", "v4.f32", "v2.bf16"], strict=False)), ids=lambda _: ""
+)
+def test_sums_are_added_in_vectors_on_sm_90(benchmark_case, form):
+    from tests.plans import variants_of
+    from tests.verify.ops.test_kernel_builds import SM_90
+    from xpu_extension._compat.triton_api import compile_variant
+
+    ptx = compile_variant(variants_of(benchmark_case.run, benchmark_case.make("meta"))[-1], SM_90).asm["ptx"]
+    atomics = re.findall(r"\b(?:atom|red)\.\S+", ptx)
+    assert atomics and all("relaxed" in atomic and atomic.endswith(form) for atomic in atomics), set(atomics)
+
+
 @pytest.mark.parametrize("layout", [{}, {"steps": (1, 2)}], ids=["dense", "strided"])
 def test_adding_halves_in_pairs_changes_no_neighbour(layout, block, device):
     """Small integers, whose sums are exact. The CPU is made to add as a GPU does."""
@@ -227,6 +241,7 @@ def test_adding_halves_in_pairs_changes_no_neighbour(layout, block, device):
     assert_identical(x, expected)
 
 
+@pytest.mark.usefixtures("each_launcher")
 @each(
     [
         case("scatter", "a smaller source", MATRIX, 0, below(37, 5, 9), Input((5, 8))),
