@@ -208,4 +208,4 @@ def test_kernels_show_by_name_in_the_profiler(block, device):
             workload.run(*args)
             torch.accelerator.synchronize()
     names = {event.name for event in profile.events()}
-    assert {"pointwise_linear", "row_norm", "row_norm_backward", "reduce_sum"} <= names
+    assert {"pointwise_linear", "row_norm", "row_norm_backward", "reduce_tiles"} <= names
