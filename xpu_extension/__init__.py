@@ -7,6 +7,7 @@ print(report)
 
 from . import _moved  # noqa: F401
 from ._base.errors import StrictError
+from ._compiler.api import compile, explain, uncompile
 from ._custom_ops.norm_multiply_dropout.api import NormMultiplyDropout, norm_multiply_dropout
 from ._dispatch.api import disable, enable, is_enabled, use_open_triton
 from ._fusion.api import fuse, unfuse
@@ -21,12 +22,15 @@ __all__ = [
     "Report",
     "StrictError",
     "compare",
+    "compile",
     "disable",
     "enable",
+    "explain",
     "fuse",
     "is_enabled",
     "norm_multiply_dropout",
     "registered_ops",
+    "uncompile",
     "unfuse",
     "use_open_triton",
 ]

@@ -91,7 +91,7 @@ def _row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> Dims:
     return merge(zip(shape[::-1], strides[::-1], strict=True))
 
 
-def _axis_layout(dims: Dims, vector: int) -> list[Any]:
+def axis_layout(dims: Dims, vector: int) -> list[Any]:
     """Strides 0 and 1 are compiled in. Of the other numbers, only whether they hold whole vectors is."""
     steps: list[Any] = []
     for size, stride in dims:
@@ -101,7 +101,7 @@ def _axis_layout(dims: Dims, vector: int) -> list[Any]:
 
 @cached
 def _described(vector: int, *axes: Dims) -> AxisLayouts:
-    layouts = [_axis_layout(dims, vector) for dims in axes]
+    layouts = [axis_layout(dims, vector) for dims in axes]
     kinds = tuple([tuple([step.kind if type(step) is Number else step for step in layout]) for layout in layouts])
     return kinds, tuple([step for layout in layouts for step in layout if type(step) is Number])
 

@@ -231,6 +231,9 @@ class Call:
 Layout = tuple[torch.dtype, Sequence[int], Sequence[int] | None]
 """A dtype, a shape, and strides or None for contiguous ones."""
 
+AS_IT_COMES: Layout = torch.uint8, (-1,), (0,)
+"""For a call's result that no kernel reads, which may be any tensor or none."""
+
 Result = Tensor | list[Tensor] | None
 
 
@@ -272,6 +275,7 @@ class Plan:
         "inputs",
         "launches",
         "needs_spare_memory",
+        "owns_inputs",
         "ranges",
         "results",
         "sources",
@@ -293,6 +297,8 @@ class Plan:
         self.atomics = False
         self.needs_spare_memory = False
         """PyTorch's kernel takes less, and so gets the call if memory runs out. Such a plan writes no input."""
+        self.owns_inputs = False
+        """The caller keeps no reference to them, so each is let go after its last step."""
         self.results: tuple[Result, ...] = ()
 
     def allocate(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:

@@ -249,7 +249,7 @@ def joint_layout(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[Opera
     out, shape = tensors[0], tensors[0].shape
     strides = [broadcast_strides(tensor, shape) for tensor in tensors]
     order = sorted([dim for dim, size in enumerate(shape) if size > 1], key=out.strides.__getitem__)
-    axes = _tile_axes(shape, order, strides) or [order]
+    axes = tile_axes(shape, order, strides) or [order]
     return axes, [
         operand(
             tensor,
@@ -282,7 +282,7 @@ def _single_value(plan: Plan, source: Tensor | Scalar | Number, compute: torch.d
     return source.passed_as(torch.int64)
 
 
-def _tile_axes(shape: Sequence[int], order: list[int], strides: Sequence[Sequence[int]]) -> list[list[int]] | None:
+def tile_axes(shape: Sequence[int], order: list[int], strides: Sequence[Sequence[int]]) -> list[list[int]] | None:
     """The batch, row and column dimensions of a 2-D tiling, if some source is not fastest where the output is."""
     for steps in strides[1:]:
         if len(order) < 2 or steps[order[0]] <= 1:

@@ -15,7 +15,19 @@ FAMILIES = "ops.*"
 """Any other folder of ops/. No family imports another, except as `BUILDS_ON` allows."""
 ORDER = [
     *("ops.core", "ops.scalar", "ops.engines", FAMILIES, "ops"),
-    *("_base", "_compat", "_runtime", "_launchers", "_dispatch", "_custom_ops", "_fusion", "_tools", "_cli", ""),
+    *(
+        "_base",
+        "_compat",
+        "_runtime",
+        "_launchers",
+        "_dispatch",
+        "_custom_ops",
+        "_fusion",
+        "_compiler",
+        "_tools",
+        "_cli",
+        "",
+    ),
 ]
 BUILDS_ON = {("ops.loss", "ops.softmax")}
 ONE_WAY = [("ops.norm.kernels", "ops.norm"), ("_fusion.tracer", "_fusion.patterns")]

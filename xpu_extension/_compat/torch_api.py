@@ -28,6 +28,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = vars(torch._C)["_any_requires_grad"]
 is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 without_torch_function = torch._C.DisableTorchFunction
+has_storage = torch._C._has_storage
 is_deterministic = torch._C._get_deterministic_algorithms
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 has_names: Callable[[torch.Tensor], bool] | None = getattr(torch.Tensor, "has_names", None)
@@ -121,6 +122,13 @@ def bound_arguments(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     if missing or left or len(args) > sum(not argument.kwarg_only for argument in declared):
         raise TypeError(f"the arguments of a call do not fit {overload._schema}")
     return values
+
+
+def spread_arguments(overload: Any, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The reverse of `bound_arguments`."""
+    keywords = [argument.name for argument in overload._schema.arguments if argument.kwarg_only]
+    count = len(values) - len(keywords)
+    return values[:count], dict(zip(keywords, values[count:], strict=True))
 
 
 def kernel_caller(overload: Any) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,6 +95,27 @@ def compile_variant(variant: Variant, target: Any) -> Any:
     return compiled
 
 
+def compile_side_by_side(variants: Sequence[Variant], index: int) -> list[Exception | None]:
+    """For that device, in threads, since most of a compilation runs without the GIL. Returns each one's failure."""
+    with LOCK, torch.accelerator.device_index(index):
+        target, limit = driver.active.get_current_target(), device_limits(index)[2]
+        missing = [variant for variant in dict.fromkeys(variants) if (variant, repr(target)) not in _compiled]
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool, status("compiling a graph's kernels") as show:
+            futures = {variant: pool.submit(_compile, variant, target) for variant in missing}
+            for done, (variant, future) in enumerate(futures.items()):
+                show(f"{done} of {len(futures)}")
+                if is_transient(error := future.exception()):
+                    raise error  # type: ignore[misc]
+                _compiled[variant, repr(target)] = error or future.result()
+        found = [_compiled[variant, repr(target)] for variant in variants]
+    return [one if isinstance(one, Exception) else _too_large(one, limit) for one in found]
+
+
+def _too_large(compiled: Any, limit: int) -> Exception | None:
+    shared = compiled.metadata.shared
+    return triton.OutOfResources(shared, limit, "shared memory") if shared > limit else None
+
+
 @contextlib.contextmanager
 def _showing_progress(variant: Variant) -> Iterator[None]:
     global _compile_seconds
@@ -125,10 +147,9 @@ def compile_for_device(variant: Variant, index: int) -> Any:
 def load_function(compiled: Any, index: int) -> Any:
     """The driver's handle of the kernel on one device."""
     with LOCK, torch.accelerator.device_index(index):
-        shared, limit = compiled.metadata.shared, device_limits(index)[2]
-        if shared > limit:
-            raise triton.OutOfResources(shared, limit, "shared memory")
-        return driver.active.utils.load_binary(compiled.name, compiled.kernel, shared, index)[1]
+        if error := _too_large(compiled, device_limits(index)[2]):
+            raise error
+        return driver.active.utils.load_binary(compiled.name, compiled.kernel, compiled.metadata.shared, index)[1]
 
 
 class Kernel(NamedTuple):

@@ -45,7 +45,7 @@ if hasattr(os, "register_at_fork"):
 
 def acquire(backend: Backend, strict: bool) -> Launcher:
     """Returns the launcher that is installed."""
-    launcher = _launcher_for(backend, strict)
+    launcher = launcher_for(backend, strict)
     with _lock:
         registration = _registrations.get(backend) or _register(backend, launcher)
         registration.users += 1
@@ -87,7 +87,7 @@ def serve_standalone_ops(backend: Backend) -> None:
     """On a GPU these run their kernels with or without a block, so they are installed for good."""
     from ..ops import OPS
 
-    launcher = _launcher_for(backend, strict=False)
+    launcher = launcher_for(backend, strict=False)
     with _lock:
         if backend not in _standalone:
             _standalone[backend] = _install(launcher, [op for op in OPS.values() if op.standalone])
@@ -97,7 +97,7 @@ def serves_standalone_ops(backend: Backend) -> bool:
     return backend in _standalone
 
 
-def _launcher_for(backend: Backend, strict: bool) -> Launcher:
+def launcher_for(backend: Backend, strict: bool) -> Launcher:
     """Call this without the lock, since it may take a build."""
     known = _registrations.get(backend)
     return known.launcher if known else choose_launcher(backend, strict)

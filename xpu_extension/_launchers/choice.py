@@ -6,7 +6,7 @@ import functools
 import os
 import sysconfig
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -17,11 +17,18 @@ from .._runtime.blocks import Block
 from .._runtime.report import Totals
 
 if TYPE_CHECKING:
+    from ..ops.core.plan import Plan
     from ..ops.core.registry import Op
 
 VARIABLE = "XPU_EXTENSION_LAUNCHER"
 
 _lock = threading.Lock()
+
+GraphPlanner = Callable[[list[Any]], tuple[Any, "Plan | None", torch.device]]
+"""From the inputs of a piece of a compiled graph to a note of its own, a plan that owns them if any, and its device."""
+
+GraphRunner = Callable[[list[Any]], tuple[Any, list[Any] | None]]
+"""Returns the note, and the results if a plan ran, which empties the list. No note means an input of no plain type."""
 
 
 class Launcher(Protocol):
@@ -41,6 +48,8 @@ class Launcher(Protocol):
         """Prepare to serve the block. Returns what reads its counts."""
 
     def set_default(self, block: Block) -> None: ...
+
+    def graph_runner(self, planner: GraphPlanner) -> GraphRunner: ...
 
 
 def choose_launcher(backend: Backend, strict: bool = False) -> Launcher:

@@ -16,9 +16,10 @@ from .._runtime.backend import Backend
 from .._runtime.blocks import Block, current
 from .._runtime.refusal import DETERMINISTIC, OUT_OF_MEMORY, OUT_OF_RANGE, OVERLAP, UNCOUNTED, Refusal, refusal_for
 from .._runtime.report import Outcome, Totals
-from .._runtime.signature import MAX_PLANS, Signature
+from .._runtime.signature import MAX_GRAPH_PLANS, MAX_PLANS, Signature
 from ..ops import OPS
 from ..ops.core.registry import Op, op_for
+from .choice import GraphPlanner, GraphRunner
 from .cuda_driver import CudaDriver
 from .functions import call_function
 from .packing import pack
@@ -78,6 +79,14 @@ class CppLauncher:
 
     def set_default(self, block: Block) -> None:
         self._module.set_default(block.cpp_state)
+
+    def graph_runner(self, planner: GraphPlanner) -> GraphRunner:
+        def plan(inputs: list[Any]) -> tuple[Any, Any]:
+            note, plan, place = planner(inputs)
+            return note, plan and pack(plan, -1 if place.index is None else place.index, self._driver)
+
+        run = self._module.GraphRunner(self.backend.type, self._driver.addresses, MAX_GRAPH_PLANS).run
+        return lambda inputs: run(inputs, plan)
 
     def _totals(self, state: object) -> dict[Outcome, int]:
         return {self._numbered[number]: count for number, count in self._module.counts(state, len(self._numbered))}

@@ -18,12 +18,13 @@ from .._runtime.blocks import Block, current
 from .._runtime.refusal import OUT_OF_MEMORY, UNCOUNTED, Refusal, refusal_for
 from .._runtime.report import Totals
 from .._runtime.selection import Selection
-from .._runtime.signature import MAX_PLANS, Signature
+from .._runtime.signature import MAX_GRAPH_PLANS, MAX_PLANS, Input, Signature
 from ..ops import OPS
 from ..ops.core.plan import Plan
 from ..ops.core.registry import Op, op_for
+from .choice import GraphPlanner, GraphRunner
 from .functions import call_function
-from .keys import key_readers
+from .keys import graph_key, key_readers
 from .native import NativeKernel, standing_aside, state
 from .replay import Replay, build_replay
 
@@ -66,6 +67,29 @@ class PythonLauncher:
 
     def set_default(self, block: Block) -> None:
         """The overrides read it from `current`."""
+
+    def graph_runner(self, planner: GraphPlanner) -> GraphRunner:
+        return _GraphRunner(planner)
+
+
+class _GraphRunner:
+    def __init__(self, planner: GraphPlanner) -> None:
+        self._planner = planner
+        self._entries: dict[Hashable, tuple[Any, Replay | None]] = {}
+
+    def __call__(self, inputs: list[Any]) -> tuple[Any, list[Any] | None]:
+        if (key := graph_key(inputs)) is None:
+            return None, None
+        note, replay = self._entries.get(key) or self._plan(key, inputs)
+        return note, replay and replay(inputs)
+
+    def _plan(self, key: Hashable, inputs: list[Any]) -> tuple[Any, Replay | None]:
+        note, plan, place = self._planner(inputs)
+        tensors = [Input(0, item, value) for item, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
+        if len(self._entries) >= MAX_GRAPH_PLANS:
+            self._entries.clear()
+        self._entries[key] = entry = note, plan and build_replay(plan, place, tensors, [None])
+        return entry
 
 
 class _Served(NamedTuple):

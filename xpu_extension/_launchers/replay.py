@@ -27,7 +27,7 @@ from .._compat import triton_api
 from .._compat.torch_api import allocator_for, as_written, is_deterministic
 from .._runtime.refusal import DETERMINISTIC, OUT_OF_RANGE, OVERLAP
 from .._runtime.signature import Input
-from ..ops.core.plan import VECTOR_BYTES, Call, Number, Plan, Scalar, Tensor
+from ..ops.core.plan import AS_IT_COMES, VECTOR_BYTES, Call, Number, Plan, Scalar, Tensor
 from ..ops.core.variant import Argument, Variant
 from .schedule import schedule
 
@@ -46,7 +46,8 @@ def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defau
     objects, lines = [], []
     for slot, (position, item, value) in enumerate(inputs):
         objects.append(f"a{position}" if item is None else f"a{position}[{item}]")
-        read = "" if not isinstance(value, torch.Tensor) else ".data_ptr()" if value.device == place else ".item()"
+        is_pointer = type(plan.sources[slot]) is Tensor
+        read = ".data_ptr()" if is_pointer else ".item()" if isinstance(value, torch.Tensor) else ""
         lines.append(f"p{slot} = {objects[slot]}{read}")
     if plan.atomics:
         lines.append("if is_deterministic(): return DETERMINISTIC")
@@ -73,6 +74,7 @@ def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defau
             lines.append(f"p{slot} = b{slot}.data_ptr()")
 
     steps, untouched = schedule(plan)
+    opaque = {buffer.slot for buffer in plan.buffers if buffer.shape == AS_IT_COMES[1]}
     for action, variant, arguments, allocated, freed in steps:
         allocate(allocated)
         if isinstance(action, Call):
@@ -82,13 +84,13 @@ def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defau
             lines.append(f"[{targets}] = fit({op}, {op}({', '.join(words)}), {names(action.results)})")
             # An op may move its arguments, as it does a copy-on-write tensor.
             moved = [argument.slot for argument in arguments if isinstance(argument, Tensor)]
-            lines += [f"p{slot} = {objects[slot]}.data_ptr()" for slot in (*moved, *kept)]
+            lines += [f"p{slot} = {objects[slot]}.data_ptr()" for slot in (*moved, *kept) if slot not in opaque]
         else:
             kernel = _load(variant, place)
             words = [f"{names(kernel.stream)}({names(place.index)})", *map(names, kernel.prefix)]
             words += [_word(argument, names) for argument in arguments]
             lines.append(f"{names(kernel.launch)}({names(*action.grid)}, {', '.join(words)})")
-        lines += [f"del b{slot}" for slot in freed]
+        lines += [f"{objects[slot]} = None" for slot in freed]
     allocate(untouched)
     lines.append("return " + ", ".join(map(text, plan.results)))
 
@@ -112,10 +114,13 @@ def _fit(overload: Any, returned: Any, promised: Sequence[Tensor | None]) -> lis
     parts = returned if isinstance(returned, tuple) else (returned,)
     items = [item for part in parts for item in (part if isinstance(part, list) else (part,))]
     tensors = (item for item in items if item is None or isinstance(item, torch.Tensor))
-    kept = []
+    kept: list[Any] = []
     for layout in promised:
         tensor = next(tensors, None)
         if layout is None:
+            continue
+        if layout.shape == AS_IT_COMES[1]:
+            kept.append(tensor)
             continue
         if tensor is None or (tensor.dtype, tensor.shape) != (layout.dtype, layout.shape):
             raise RuntimeError(f"xpu_extension: a result of {overload.name()} is not of the planned dtype and shape")

@@ -14,7 +14,7 @@ Step = tuple[Launch | Call, Variant | None, Sequence[Argument], list[int], list[
 
 def schedule(plan: Plan) -> tuple[list[Step], list[int]]:
     """The steps, and the slots of the results that no step touches."""
-    if len(plan.launches) == 1 and not plan.calls:
+    if len(plan.launches) == 1 and not plan.calls and not plan.owns_inputs:
         launch, slots = plan.launches[0], list(range(plan.inputs, plan.inputs + len(plan.buffers)))
         return [(launch, *split(launch), slots, [])], []
     actions: list[Launch | Call] = list(plan.launches)
@@ -34,8 +34,8 @@ def schedule(plan: Plan) -> tuple[list[Step], list[int]]:
             variant, arguments = None, _tensors_in([*action.arguments, *action.keywords.values()])
             frees |= {result.slot: freed for result in action.results if result}
         for argument in arguments:
-            if type(argument) is Tensor and (slot := argument.slot) >= inputs:
-                if slot not in frees:
+            if type(argument) is Tensor and ((slot := argument.slot) >= inputs or plan.owns_inputs):
+                if slot not in frees and slot >= inputs:
                     allocated.append(slot)
                 frees[slot] = freed
         steps.append((action, variant, arguments, allocated, freed))

@@ -38,7 +38,7 @@ class Block:
     counts: defaultdict[Outcome, int] = field(init=False)
     """Its counts."""
     unfused: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
-    """The calls in which a fused module ran its original forward."""
+    """What no launcher counts: a fused module's calls of its original forward, and the runs of compiled graphs."""
 
 
 _default = Block()

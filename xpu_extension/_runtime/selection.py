@@ -20,6 +20,9 @@ class Selection:
         return (overload in self.listed) != self.inverted
 
 
+EVERY_OP = Selection(inverted=True)
+
+
 @functools.cache
 def _overloads_by_name() -> dict[str, frozenset[str]]:
     # Imported on first use, because it brings in Triton.

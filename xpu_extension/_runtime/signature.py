@@ -17,6 +17,8 @@ from .extending.plans import UserPlan
 
 MAX_PLANS = 4096
 """Cached for each op. A full cache starts afresh, since planning again is cheap and compiled kernels are kept."""
+MAX_GRAPH_PLANS = 1024
+"""For each piece of a compiled graph."""
 
 
 class Role(enum.IntEnum):

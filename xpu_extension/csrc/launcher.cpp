@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "blocks.h"
-#include "plan.h"
+#include "graph.h"
 #include "screen.h"
 
 namespace xpu_extension {
@@ -236,6 +236,19 @@ std::unique_ptr<Installed> install(const std::vector<Override*>& overrides) {
   return installed;
 }
 
+using Addresses = std::array<uintptr_t, 5>;
+
+Driver driver_at(const Addresses& functions) {
+  Driver driver;
+  static_assert(sizeof driver == sizeof functions);
+  std::memcpy(&driver, functions.data(), sizeof driver);
+  return driver;
+}
+
+py::tuple run_graph(GraphRunner& runner, const py::list& inputs, const py::object& planner) {
+  return runner.run(inputs, planner);
+}
+
 Py_ssize_t offset_of(py::handle slot) { return reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset; }
 
 }  // namespace
@@ -272,18 +285,21 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
   });
   module.def("set_default", [](py::handle state) { blocks.set_default(state_in(state.ptr())); });
 
+  py::class_<GraphRunner>(module, "GraphRunner", py::module_local())
+      .def(py::init([](const std::string& device_type, const Addresses& functions, size_t max_plans) {
+        return new GraphRunner{c10::Device(device_type).type(), driver_at(functions), max_plans};
+      }))
+      .def("run", torch::wrap_pybind_function(run_graph));
+
   // Never deleted, because a registration may outlive the Python object.
   py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override", py::module_local())
       .def(py::init([](const std::string& name, const std::string& overload, const std::string& device_type,
-                       std::array<uintptr_t, 5> functions, size_t arguments, std::array<size_t, 5> outcomes,
+                       const Addresses& functions, size_t arguments, std::array<size_t, 5> outcomes,
                        size_t max_plans, py::handle without_block) {
-        Driver driver;
-        static_assert(sizeof driver == sizeof functions);
-        std::memcpy(&driver, functions.data(), sizeof driver);
         auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
         return new Override{op,
                             c10::Device(device_type).type(),
-                            driver,
+                            driver_at(functions),
                             std::vector<Role>(arguments),
                             {outcomes[0], outcomes[1], outcomes[2], outcomes[3], outcomes[4]},
                             max_plans,

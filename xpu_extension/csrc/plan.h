@@ -190,8 +190,9 @@ struct Plan {
     while (seen < call.results.size()) keep(c10::IValue());
   }
 
-  // A result in the layout that the plan was made for.
+  // A result in the layout that the plan was made for, or with a size of -1 as it comes.
   at::Tensor fitted(const OpCall& call, const c10::IValue& value, const Buffer& layout) const {
+    if (layout.shape.size() == 1 && layout.shape[0] < 0) return value.isNone() ? at::Tensor() : value.toTensor();
     TORCH_CHECK(
         !is_absent(value) && value.toTensor().scalar_type() == layout.dtype && value.toTensor().sizes() == layout.shape,
         "xpu_extension: a result of ", call.op.operator_name(), " is not of the planned dtype and shape");

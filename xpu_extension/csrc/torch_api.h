@@ -110,4 +110,9 @@ inline c10::Allocator* allocator_of(c10::DeviceType type) {
   return type == c10::kCUDA ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
 }
 
+// Null for a subclass, other than Parameter.
+inline const at::Tensor* plain_tensor(py::handle value) {
+  return THPVariable_CheckExact(value.ptr()) ? &THPVariable_Unpack(value.ptr()) : nullptr;
+}
+
 }  // namespace xpu_extension

@@ -35,7 +35,12 @@ struct Slots {
     return bits_of(held.defined() ? held.const_data_ptr() : scratch[slot - inputs.size()].get());
   }
 
+  // An input is freed only by a plan that owns it.
   void free(size_t slot) {
+    if (slot < inputs.size()) {
+      *const_cast<c10::IValue*>(inputs[slot]) = c10::IValue();
+      return;
+    }
     tensors[slot - inputs.size()].reset();
     scratch[slot - inputs.size()].clear();
   }

@@ -11,33 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._base.dtypes import widened
-
-_LOW_WORD = 2**32 - 1
-_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
-_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+from ..philox import LOW_WORD, philox
 
 
 def mask_shape(x: Tensor) -> tuple[int, ...]:
     return *x.shape[:-1], (x.shape[-1] + 31) // 32 * 4
 
 
-def _philox(seed: Tensor, counter: Sequence[Tensor]) -> Sequence[Tensor]:
-    """On 32-bit words held in int64, whose wrapping product has the right bits."""
-    a, b, c, d = counter
-    for step in range(7):
-        low_key, high_key = seed + (step * _KEY_STEPS[0]), (seed >> 32) + step * _KEY_STEPS[1]
-        first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
-        a, b, c, d = (
-            word & _LOW_WORD for word in ((second >> 32) ^ b ^ low_key, second, (first >> 32) ^ d ^ high_key, first)
-        )
-    return a, b, c, d
-
-
 def _draw(x: Tensor, seed: Tensor, ratio: float) -> Tensor:
     shape = mask_shape(x)
     row = torch.arange(math.prod(shape[:-1]), device=x.device)[:, None]
     place = torch.arange(shape[-1], device=x.device)
-    words = _philox(seed, (place, row & _LOW_WORD, row >> 32, torch.zeros_like(seed)))
+    words = philox(seed, (place, row & LOW_WORD, row >> 32, torch.zeros_like(seed)))
     mask = torch.zeros(len(row), shape[-1], dtype=torch.uint8, device=x.device)
     for bit in range(8):
         half = (words[bit // 2] >> (bit % 2 * 16)) & 0xFFFF

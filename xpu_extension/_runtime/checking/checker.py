@@ -35,14 +35,28 @@ class Checker:
         device_type = device.type if device else "cpu"
         if torch.Tag.nondeterministic_seeded in signature.overload.tags:
             return self._skip("random calls")
-        if getattr(torch.get_device_module(device_type), "is_current_stream_capturing", bool)():
-            return self._skip("calls during graph capture")
+        if self.skips_capture(device_type):
+            return lambda results: None
         try:
-            with _undisturbed(device_type):
-                before = _copied(values)
+            with undisturbed(device_type):
+                before = copied(values)
         except torch.OutOfMemoryError:
             return self._skip("calls for want of memory")
         return functools.partial(self._judge, signature, device_type, before, values)
+
+    def skips_capture(self, device_type: str) -> bool:
+        is_capturing = getattr(torch.get_device_module(device_type), "is_current_stream_capturing", bool)()
+        self.findings.skipped.update(["calls during graph capture"] * is_capturing)
+        return is_capturing
+
+    def record(self, calls: int, mismatch: Mismatch | None) -> None:
+        """Calls that were compared elsewhere, and the first of them that differed."""
+        with self._lock:
+            self.findings.checked += calls
+            if mismatch:
+                known = self.findings.mismatches.setdefault((mismatch.op, mismatch.arguments), mismatch)
+                known.calls += known is not mismatch
+                warn_once(f"check failed for {mismatch}", ("mismatch", mismatch.op))
 
     def _skip(self, reason: str) -> Callable[[Any], None]:
         return lambda results: self.findings.skipped.update([reason])
@@ -50,7 +64,7 @@ class Checker:
     def _judge(
         self, signature: Signature, device_type: str, before: Sequence[Any], after: Sequence[Any], results: Any
     ) -> None:
-        with _undisturbed(device_type):
+        with undisturbed(device_type):
             try:
                 error = _compare(signature, before, after, results)
             except torch.OutOfMemoryError:
@@ -71,7 +85,7 @@ class Checker:
 
 
 @contextlib.contextmanager
-def _undisturbed(device_type: str) -> Iterator[None]:
+def undisturbed(device_type: str) -> Iterator[None]:
     with without_torch_function(), torch.no_grad(), torch.autocast(device_type, enabled=False):
         yield
 
@@ -80,10 +94,10 @@ def _leaves(values: Any) -> list[Any]:
     return [leaf for value in values for leaf in _leaves(value)] if isinstance(values, list | tuple) else [values]
 
 
-def _copied(value: Any, change: Change | None = None) -> Any:
+def copied(value: Any, change: Change | None = None) -> Any:
     """With the same strides and alignment. A `change` widens floats to float64, and then applies."""
     if isinstance(value, list | tuple):
-        return [_copied(item, change) for item in value]
+        return [copied(item, change) for item in value]
     if isinstance(value, torch.dtype) and change and value.is_floating_point:
         return torch.float64
     if not isinstance(value, Tensor):
@@ -105,18 +119,21 @@ def _moved(flat: Tensor, move: int) -> Tensor:
     return flat.double() * (1 + eps * (index.sqrt_().mul_(1e5 * move + 12345.678)).sin_())
 
 
+CHANGES: list[Change] = [Tensor.double, *(functools.partial(_moved, move=move) for move in range(_MOVES))]
+"""Those of the inputs that give a result's references."""
+
+
 def _compare(signature: Signature, before: Sequence[Any], after: Sequence[Any], results: Any) -> str | None:
     def run(change: Change | None = None) -> list[Any]:
         """The results, then the arguments as the call left them."""
-        values = _copied(before, change)
+        values = copied(before, change)
         args, kwargs = signature.spread(values)
         return _leaves([signature.overload(*args, **kwargs), values])
 
     @functools.cache
     def references() -> list[list[Any]]:
-        changes: list[Change] = [Tensor.double, *(functools.partial(_moved, move=move) for move in range(_MOVES))]
         try:
-            return [run(change) for change in changes]
+            return [run(change) for change in CHANGES]
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError):

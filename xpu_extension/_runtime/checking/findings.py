@@ -23,12 +23,13 @@ class Mismatch:
     """Shapes, strides and dtypes."""
     error: str
     reproduction: str
-    """A program that makes such a call on random values."""
+    """A program that makes such a call on random values. A compiled graph's group has none."""
     calls: int = 1
 
     def __str__(self) -> str:
         program = textwrap.indent(self.reproduction, "    ")
-        return f"{self.op}({self.arguments}): {self.error}\nTo reproduce it on random values:\n{program}"
+        heading = f"{self.op}({self.arguments}): {self.error}"
+        return f"{heading}\nTo reproduce it on random values:\n{program}" if program else heading
 
 
 @dataclass

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..._base.errors import describe
+from ..._runtime.selection import EVERY_OP
 from ...ops.core.example import NoTypicalCall, Shape
 from ...ops.core.language import IMPORT_ERROR
 from ...ops.core.plan import Decline
@@ -41,10 +44,7 @@ def kernels_of(op: Op, target: str, shape: Shape | None, dtype: torch.dtype) -> 
 
 def dump(name: str, ops: Sequence[Op], target: str, shape: Shape | None, dtype: torch.dtype, folder: Path) -> str:
     """Returns the table, which is saved under `name`. Ops that cannot be planned are listed below it."""
-    if IMPORT_ERROR is not None:
-        raise DumpError(f"Triton cannot be used ({describe(IMPORT_ERROR)})")
-    from ..._compat.triton_stages import compile_stages
-
+    _require_triton()
     kernels, problems = {}, []
     for op in ops:
         try:
@@ -54,6 +54,45 @@ def dump(name: str, ops: Sequence[Op], target: str, shape: Shape | None, dtype: 
             problems.append(str(error))
     if not kernels:
         raise DumpError("\n".join(problems) or f"{name} launches no kernel for this shape and dtype")
+    return _write(name, kernels, problems, target, folder)
+
+
+def dump_graphs(name: str, run: Callable[[], object], target: str, folder: Path) -> str:
+    """The same for the graphs that `run` compiles, each with the shapes of its first call."""
+    _require_triton()
+    from ..._compiler import graph
+    from ..._compiler.planning import plan_piece
+
+    kernels: dict[Variant, str] = {}
+    seen: set[object] = set()
+
+    def plan(piece: Any, inputs: list[Any]) -> None:
+        if piece not in seen:
+            seen.add(piece)
+            for launch in plan_piece(piece, inputs, EVERY_OP, device=TARGETS[target].device)[0].launches:
+                kernels.setdefault(split(launch)[0], f"{name}.{target}.{len(kernels)}.{launch.kernel.__name__}")
+
+    graph.observers.append(plan)
+    try:
+        run()
+    finally:
+        graph.observers.remove(plan)
+    if not kernels:
+        raise DumpError(f"{name} ran no compiled graph that launches a kernel")
+    table = _write(name, {stem: variant for variant, stem in kernels.items()}, [], target, folder)
+    for variant, stem in kernels.items():
+        if body := dict(zip(variant.kernel.arg_names, variant.parameters, strict=True)).get("BODY"):
+            (folder / f"{stem}.py").write_text(inspect.getsource(body.fn), encoding="utf-8")
+    return table
+
+
+def _require_triton() -> None:
+    if IMPORT_ERROR is not None:
+        raise DumpError(f"Triton cannot be used ({describe(IMPORT_ERROR)})")
+
+
+def _write(name: str, kernels: dict[str, Variant], problems: Sequence[str], target: str, folder: Path) -> str:
+    from ..._compat.triton_stages import compile_stages
 
     folder.mkdir(parents=True, exist_ok=True)
     rows = [_HEADER]

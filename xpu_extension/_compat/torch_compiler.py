@@ -1,0 +1,158 @@
+"""Dynamo's and AOTAutograd's private APIs. Importing this imports those."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch._decomp import get_decompositions
+from torch._dispatch.python import no_python_dispatcher
+from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._functorch import partitioners
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+without_python_decompositions = no_python_dispatcher
+
+_SETTINGS = {
+    "recompile_limit": 64,  # layers that a graph break separates share their code, and each may need a graph
+    "accumulated_recompile_limit": 1024,
+    "skip_nnmodule_hook_guards": False,
+}
+
+
+def pytorchs_decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
+    return dict(get_decompositions([getattr(torch.ops.aten, name) for name in names]))
+
+
+def save_always(node: Node) -> None:
+    """Even inside a checkpoint."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def frame_name() -> str:
+    """Of the function that is being captured."""
+    try:
+        code = InstructionTranslator.current_tx().f_code
+    except AttributeError:
+        return "a graph"
+    return getattr(code, "co_qualname", code.co_name).replace("torch_dynamo_resume_in_", "the rest of ")
+
+
+def graph_break_of(module: GraphModule) -> str | None:
+    """Why and where Dynamo ended the graph, unless at the function's end."""
+    cause: Any = getattr(module, "compile_subgraph_reason", None)
+    if not cause or not cause.graph_break:
+        return None
+    where = [f" at {frame.filename}:{frame.lineno}" for frame in cause.user_stack[-1:]]
+    return cause.reason.strip().splitlines()[0].rstrip(".") + "".join(where)
+
+
+def through_autograd(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    compiler: Callable[[str, GraphModule], Any],
+    partitioner: Callable[..., Any],
+    decompositions: dict[Any, Callable[..., Any]],
+) -> tuple[Callable[..., Any], list[int]]:
+    """The compiled function, and which of its inputs it changes. `compiler` takes a graph's role and the graph."""
+
+    def compiler_for(role: str) -> Callable[..., Any]:
+        def compile_graph(graph: GraphModule, inputs: Any) -> Any:
+            compiled = compiler(role, graph)
+            compiled._boxed_call = True  # it takes a list
+            return compiled
+
+        return compile_graph
+
+    backend = aot_autograd(
+        fw_compiler=compiler_for("forward"),
+        bw_compiler=compiler_for("backward"),
+        inference_compiler=compiler_for("inference"),
+        partition_fn=partitioner,
+        decompositions=decompositions,
+        keep_inference_input_mutations=True,
+    )
+    # We never write to a saved tensor, so a second backward with retain_graph needs no refusal.
+    with torch._functorch.config.patch(donated_buffer=False):
+        compiled = backend(module, example_inputs)
+    metadata = context.fw_metadata if (context := TracingContext.try_get()) else None
+    mutated = [index for index, info in enumerate(metadata.input_info if metadata else ()) if info.mutates_data]
+    if metadata and len(metadata.input_info) != len(example_inputs):
+        # Inputs that alias each other were merged, and the numbers no longer match.
+        mutated = [index for index, value in enumerate(example_inputs) if isinstance(value, torch.Tensor)]
+    return compiled, mutated
+
+
+def partition(joint: GraphModule, inputs: Any, recomputed: Iterable[Any], **options: Any) -> Any:
+    ops = partitioners.get_default_op_list()
+    for known in (ops.recomputable_ops, ops.fusible_ops):
+        known.update(recomputed)
+    with mock.patch.object(partitioners, "get_default_op_list", lambda: ops):
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def backward_node_of(outputs: Sequence[Any]) -> Any:
+    for output in outputs:
+        base = getattr(output, "_base", None)
+        node = getattr(output if base is None else base, "grad_fn", None)
+        if hasattr(getattr(node, "_forward_cls", None), "_aot_id"):
+            return node
+    return None
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return torch._C._storage_id(tensor)
+
+
+@contextlib.contextmanager
+def _silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def optimizer(backend: Callable[..., Any], on_failure: Callable[[CodeType, Exception | str], None]) -> Any:
+    """Like `torch.compile`, but with settings of its own, and a frame that cannot be captured just runs."""
+    context: Any = torch._dynamo.optimize(backend)
+    if not hasattr(context, "callback"):
+        return context  # Dynamo is turned off
+
+    class Callback(convert_frame.CatchErrorsWrapper):
+        def __call__(self, frame: Any, *arguments: Any) -> Any:  # type: ignore[override]
+            with (
+                convert_frame.compile_lock,
+                torch._dynamo.config.patch(_SETTINGS),
+                _silenced("torch._subclasses.fake_tensor"),
+            ):
+                try:
+                    result = super().__call__(frame, *arguments)
+                except Exception as error:
+                    on_failure(frame.f_code, getattr(error, "inner_exception", error))
+                    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+                    return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
+            if result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY:
+                on_failure(frame.f_code, f"it needed more than {_SETTINGS['recompile_limit']} graphs")
+            return result
+
+    context.callback.__class__ = Callback
+    return context
+
+
+def stop_capturing(code: CodeType) -> None:
+    """It keeps the graphs that it has, and the functions that it calls are still captured."""
+    eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))

@@ -1,0 +1,111 @@
+"""The back end for `torch.compile`: from Dynamo's graph, through AOTAutograd, to graphs that our plans run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .._compat import torch_compiler
+from .._compat.torch_api import hide_from_dynamo
+from .._custom_ops.dropout_mask import dropout_mask
+from .._runtime import blocks
+from .decompositions import DECOMPOSITIONS, share_seeds
+from .graph import CompiledGraph
+from .lowering.rules import RULES
+from .planning import GRAPH
+from .rewrites import rewritten
+
+aten = torch.ops.aten
+
+_NO_DOUBLE_BACKWARD = (
+    "xpu_extension: a compiled graph's backward pass cannot itself be differentiated (create_graph=True). Run that "
+    'forward pass under torch.compiler.set_stance("force_eager"), or call xpu_extension.uncompile(model) first.'
+)
+_KEPT = aten.cat, aten.scatter_add, aten.index_add, dropout_mask.overloadpacket
+_RECOMPUTED = [packet for packet in dict.fromkeys([op.overloadpacket for op in RULES]) if packet not in _KEPT]
+"""What our groups fuse is cheap to compute again, and PyTorch's partitioner knows only some of those ops."""
+
+
+class _Running(threading.local):
+    captures: dict[Capture, None] | None = None
+    """Those that the compiled model or function now running on this thread has used."""
+
+
+running = _Running()
+
+
+def _refuse_double_backward(gradients: Any) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(_NO_DOUBLE_BACKWARD)
+
+
+class Capture:
+    """One graph of Dynamo's, between two graph breaks."""
+
+    def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
+        self.name, self.ends_with = torch_compiler.frame_name(), torch_compiler.graph_break_of(module)
+        self.graphs: list[CompiledGraph] = []
+        self._visible: int | None = None
+        self._eager = rewritten(module).forward
+        self._compiled, self._mutated = torch_compiler.through_autograd(
+            module, example_inputs, self._compile, self._partition, DECOMPOSITIONS
+        )
+        self._tensors = [index for index, value in enumerate(example_inputs) if isinstance(value, torch.Tensor)]
+
+    def _partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        share_seeds(joint.graph)
+        self._visible = num_fwd_outputs
+        return torch_compiler.partition(joint, inputs, _RECOMPUTED, num_fwd_outputs=num_fwd_outputs, **options)
+
+    def _compile(self, role: str, module: GraphModule) -> CompiledGraph:
+        if role == "inference":
+            share_seeds(module.graph)
+        self.graphs.append(CompiledGraph(module, role, self._visible if role == "forward" else None))
+        return self.graphs[-1]
+
+    @hide_from_dynamo
+    def run(self, *inputs: Any) -> Any:
+        if running.captures is not None:
+            running.captures[self] = None
+        if self._mutated and self._overlaps(inputs):
+            if (block := blocks.current()).backend is not None:
+                block.unfused[GRAPH, "a changed input overlaps another"] += 1
+            return self._eager(*inputs)
+        outputs = self._compiled(*inputs)
+        if self._visible is not None and (node := torch_compiler.backward_node_of(outputs)):
+            node.register_prehook(_refuse_double_backward)
+        return outputs
+
+    def _overlaps(self, inputs: Sequence[Any]) -> bool:
+        """The graph takes changed inputs to be apart from all others, and no guard of Dynamo's says that they are."""
+        storages = [torch_compiler.storage_of(inputs[index]) for index in self._tensors]
+        if len(set(storages)) == len(storages):
+            return False
+        return any(
+            index != other
+            and storage == torch_compiler.storage_of(inputs[index])
+            and _meet(inputs[index], inputs[other])
+            for index in self._mutated
+            for other, storage in zip(self._tensors, storages, strict=True)
+        )
+
+
+def _meet(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def ends(tensor: torch.Tensor) -> tuple[int, int]:
+        span = 1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+        start = int(tensor.storage_offset())
+        return start * tensor.itemsize, (start + span) * tensor.itemsize
+
+    return ends(a)[0] < ends(b)[1] and ends(b)[0] < ends(a)[1]
+
+
+def open_triton(module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    """`torch.compile(..., backend="open_triton")`."""
+    if given := [name for name, value in options.items() if value not in (None, "default", {})]:
+        raise TypeError(f"the open_triton back end takes no {' or '.join(given)}")
+    with blocks.turned_off():
+        return Capture(module, example_inputs).run

@@ -1,0 +1,90 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .function import Captured
+from .graph import CompiledGraph, PieceRunner
+from .planning import Planned
+
+MOST_SHOWN = 12
+
+
+class Group(NamedTuple):
+    form: str
+    """"map", "row", "column" or "indirect"."""
+    ops: tuple[str, ...]
+    source: str
+    """Its body in Triton."""
+
+
+class Graph(NamedTuple):
+    region: str
+    """The function that it was captured from."""
+    role: str
+    """"forward", "backward" or "inference"."""
+    groups: list[Group]
+    not_fused: Counter[tuple[str, str]]
+    """By (op, reason)."""
+
+
+def _name(op: object) -> str:
+    return str(getattr(op, "__name__", op)).removeprefix("aten.").partition(".")[0]
+
+
+def _graph(region: str, graph: CompiledGraph) -> Graph:
+    groups, not_fused = [], Counter[tuple[str, str]]()
+    for part in graph.parts:
+        if not isinstance(part, PieceRunner):
+            not_fused[_name(part.target), "it needs Python"] += 1
+        elif isinstance(planned := part.last, Planned):
+            fused = [group for group in planned.groups if not group.finishes]
+            groups += [Group(one.form, tuple([_name(node.target) for node in one.nodes]), one.body) for one in fused]
+            for (op, reason), count in planned.whole.items():
+                not_fused[_name(op), reason] += count
+        else:
+            not_fused["every op", planned] += len(part.piece.nodes)
+    return Graph(region, graph.role, groups, not_fused)
+
+
+class Explanation(NamedTuple):
+    """Printing it gives a summary. Each graph is told as it last ran."""
+
+    graphs: list[Graph]
+    notes: list[str]
+    """The graph breaks, and the functions that run as they are."""
+
+    @classmethod
+    def of(cls, compiled: Sequence[Captured | None]) -> Explanation:
+        if not any(compiled):
+            return cls([], ["It has not run since it was compiled." if compiled else "It is not compiled."])
+        captures = dict.fromkeys([capture for one in compiled if one for capture in list(one.captures)])
+        notes = [f"Graph break in {one.name}: {one.ends_with}" for one in captures if one.ends_with]
+        notes += [f"{name} runs as it is: {why}" for one in compiled if one for name, why in one.uncaptured.items()]
+        return cls([_graph(one.name, graph) for one in captures for graph in one.graphs], list(dict.fromkeys(notes)))
+
+    def __repr__(self) -> str:
+        groups = [group for graph in self.graphs for group in graph.groups]
+        totals = {
+            "regions": len({graph.region for graph in self.graphs}),
+            "graphs": len(self.graphs),
+            "fused groups": len(groups),
+            "distinct kernels": len({group.source for group in groups}),
+        }
+        heading = ", ".join([f"{count} {name[: -1 if count == 1 else None]}" for name, count in totals.items()])
+        return "\n".join([heading, *[line for graph in self.graphs for line in _lines(graph)], *self.notes])
+
+
+def _lines(graph: Graph) -> Iterator[str]:
+    yield f"{graph.region}, {graph.role}"
+    kinds = Counter([(group.form, ", ".join(dict.fromkeys(group.ops)) or "copy") for group in graph.groups])
+    for (form, ops), count in kinds.most_common(MOST_SHOWN):
+        yield f"{count:>5}  {form:<8}  {ops}"
+    if len(kinds) > MOST_SHOWN:
+        yield f"{sum([count for _, count in kinds.most_common()[MOST_SHOWN:]]):>5}  other groups"
+    for reason in dict.fromkeys([reason for _, reason in graph.not_fused]):
+        ops = ", ".join([f"{op} ({count})" for (op, why), count in graph.not_fused.most_common() if why == reason])
+        yield f"       not fused, {reason}: {ops}"

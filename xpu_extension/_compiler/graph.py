@@ -1,0 +1,173 @@
+"""Running a captured ATen graph: by its plans where a launcher can, and otherwise op by op."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from .._base.errors import StrictError, describe, warn_once
+from .._compat.torch_api import as_written, hide_from_dynamo, is_deterministic, without_modes
+from .._compat.torch_symbols import Sizes
+from .._dispatch.registration import launcher_for
+from .._launchers.choice import GraphPlanner, GraphRunner, Launcher
+from .._runtime import blocks
+from .._runtime.backend import Unavailable, choose_backend
+from .._runtime.blocks import Block
+from .._runtime.selection import EVERY_OP
+from ..ops.core.plan import Decline, Plan
+from .checking import checked
+from .pieces import Piece, cut, example_of
+from .planning import GRAPH, Planned, plan_piece
+
+Values = dict[Node, Any]
+
+observers: list[Callable[[Piece, list[Any]], None]] = []
+"""Each is told of every piece that runs, with its inputs."""
+
+
+def _last_uses(steps: Sequence[Iterable[Node]], kept: Iterable[Node]) -> list[list[Node]]:
+    """For each step, those of its sources that no later one needs."""
+    seen, freed = set(kept), []
+    for sources in reversed(steps):
+        freed.append([source for source in sources if source not in seen])
+        seen.update(sources)
+    return freed[::-1]
+
+
+def _run_node(node: Node, values: Values) -> Any:
+    function: Any = node.target
+    return function(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))
+
+
+def _as_promised(value: Any, example: Any, sizes: Sizes) -> Any:
+    """Our forward may have saved a tensor in another layout than the graph's views and ops expect."""
+    if not isinstance(value, torch.Tensor) or not isinstance(example, torch.Tensor) or value.layout != torch.strided:
+        return value
+    shape, strides = sizes.shape(example), sizes.strides(example)
+    if shape != value.shape or 0 in strides or value.numel() == 0:
+        return value
+    if all(
+        [size == 1 or promised == real for size, promised, real in zip(shape, strides, value.stride(), strict=True)]
+    ):
+        return value
+    return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device).copy_(value)
+
+
+class PieceRunner:
+    def __init__(self, piece: Piece) -> None:
+        self.piece = piece
+        self.last: Planned | str = "it has not run yet"
+        """How it last ran: by that plan, or op by op for that reason."""
+        self._runners: dict[tuple[Any, ...], GraphRunner] = {}
+        self._freed = _last_uses([node.all_input_nodes for node in piece.nodes], piece.outputs)
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        """Empties `inputs`, so that each can be freed after its last use."""
+        for observer in observers:
+            observer(self.piece, inputs)
+        block = blocks.current()
+        launcher = self._launcher(block)
+        if isinstance(launcher, str):
+            return self._op_by_op(inputs, block, launcher)
+        selection = EVERY_OP if block.backend is None else block.overloads
+        key = launcher, selection, is_deterministic(), block.checker is not None, block.strict
+        runner = self._runners.get(key) or self._runners.setdefault(key, launcher.graph_runner(self._planner(key)))
+        planned, results = checked(runner, inputs, self.piece, block.checker) if block.checker else runner(inputs)
+        if planned is None:
+            return self._op_by_op(inputs, block, "an input is no plain tensor")
+        if results is None:
+            if block.strict and planned.failure:
+                raise StrictError(f"xpu_extension: a compiled graph failed to build. {planned.failure}")
+            return self._op_by_op(inputs, block, planned.refusal)
+        self.last = planned
+        if block.backend is not None:
+            for outcome, count in planned.counts.items():
+                block.unfused[outcome] += count
+        return [results[output.start] if type(output) is slice else output for output in planned.outputs]
+
+    def _launcher(self, block: Block) -> Launcher | str:
+        """Or the reason why there is none."""
+        device_type = self.piece.place.type
+        if block.backend is None and not blocks.is_default(block):
+            return "turned off"
+        if device_type == "cpu" and (block.backend is None or not block.backend.interpreted or block.budget):
+            return 'on the CPU, outside a device="cpu" block'
+        try:
+            return launcher_for(choose_backend(device_type), block.strict)
+        except Unavailable as cause:
+            warn_once(cause.consequence)
+            return "no usable device"
+
+    def _planner(self, key: tuple[Any, ...]) -> GraphPlanner:
+        _, selection, _, checks, strict = key
+
+        @hide_from_dynamo
+        def plan(values: list[Any]) -> tuple[Planned, Plan | None, torch.device]:
+            place = self.piece.place
+            try:
+                with without_modes(), blocks.turned_off(), as_written(place.type):
+                    plan, planned = plan_piece(self.piece, values, selection, checks)
+            except Decline as reason:
+                return Planned(refusal=str(reason)), None, place
+            except Exception as error:
+                plan, planned = None, Planned(failure=describe(error))
+            if planned.failure and strict:
+                return planned, None, place
+            if planned.failure:
+                what = "a fused group" if plan else "a compiled graph"
+                warn_once(f"{what} failed to build, so it runs op by op. {planned.failure}", planned.failure)
+            return planned, plan, place
+
+        return plan
+
+    def _op_by_op(self, inputs: list[Any], block: Block, reason: str) -> list[Any]:
+        self.last, piece = reason, self.piece
+        if block.backend is not None:
+            block.unfused[GRAPH, reason] += 1
+        examples = [example_of(node) for node in piece.inputs]
+        sizes = Sizes(examples, inputs)
+        values = {
+            node: _as_promised(value, example, sizes)
+            for node, value, example in zip(piece.inputs, inputs, examples, strict=True)
+        }
+        inputs.clear()
+        with torch.autocast(piece.place.type, enabled=False):
+            for node, freed in zip(piece.nodes, self._freed, strict=True):
+                values[node] = _run_node(node, values)
+                for source in freed:
+                    del values[source]
+        return [values[node] for node in piece.outputs]
+
+
+class CompiledGraph:
+    """What AOTAutograd calls, with a list of inputs that is ours to empty."""
+
+    def __init__(self, module: GraphModule, role: str, visible: int | None = None) -> None:
+        """The graph's results from number `visible` on are saved for the backward pass."""
+        graph, self.role = module.graph, role
+        self.parts = [PieceRunner(part) if isinstance(part, Piece) else part for part in cut(graph, visible)]
+        self._inputs, self._output = graph.find_nodes(op="placeholder"), graph.output_node()
+        attributes = graph.find_nodes(op="get_attr")
+        self._constants = {node: operator.attrgetter(node.target)(module) for node in attributes}
+        sources = [part.piece.inputs if isinstance(part, PieceRunner) else part.all_input_nodes for part in self.parts]
+        self._freed = _last_uses(sources, self._output.all_input_nodes)
+
+    @hide_from_dynamo
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        inputs.clear()
+        for part, freed in zip(self.parts, self._freed, strict=True):
+            if isinstance(part, Node):
+                values[part] = _run_node(part, values)
+                given = None
+            else:
+                given = [values[node] for node in part.piece.inputs]
+            for node in freed:
+                del values[node]
+            if given is not None:
+                values.update(zip(part.piece.outputs, part(given), strict=True))  # type: ignore[union-attr, operator]
+        return [values[node] if type(node) is Node else node for node in self._output.args[0]]  # type: ignore[union-attr]

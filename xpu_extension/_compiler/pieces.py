@@ -1,0 +1,106 @@
+"""A captured graph, cut into pieces that a plan can hold and the nodes between them that need Python."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from .._compat import torch_symbols as symbols
+from .._compat.torch_api import is_overload, schema_of
+from ..ops.core.plan import TYPE_NAMES
+
+NUMBERS = bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat
+
+
+@dataclass(eq=False)
+class Piece:
+    nodes: list[Node]
+    inputs: list[Node]
+    outputs: list[Node]
+    exact: frozenset[Node]
+    """The outputs that must have the strides that the graph promises. The others are only saved for our backward."""
+    place: torch.device
+
+
+def example_of(node: Node) -> Any:
+    """A fake tensor, a number that may be symbolic, or a sequence of those."""
+    return node.meta.get("val")
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(example_of(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def is_overwrite(node: Node) -> bool:
+    """How a graph ends if it changes an input."""
+    if node.target is not torch.ops.aten.copy_.default or node.users or len(node.all_input_nodes) != 2:
+        return False
+    target, source = tensors = [example_of(one) for one in node.all_input_nodes]
+    is_plain = all([one.dtype in TYPE_NAMES and not one.is_neg() for one in tensors]) and target.device == source.device
+    return is_plain and node.all_input_nodes[0].op == "placeholder"
+
+
+def _fits_a_plan(node: Node, in_python: Collection[Node]) -> bool:
+    """Its results must be known from the inputs' sizes, and it must be an op that changes no argument."""
+    example, sources = example_of(node), node.all_input_nodes
+    if node.target is operator.getitem:
+        return sources[0] not in in_python
+    if node.meta.get("unbacked_bindings") or "val" not in node.meta:
+        return False
+    if not is_overload(node.target):
+        return isinstance(example, NUMBERS) and not any(map(tensors_of, sources)) and symbols.is_arithmetic(node.target)
+    if not all(
+        [isinstance(example_of(source), (torch.Tensor, *NUMBERS)) or example_of(source) is None for source in sources]
+    ):
+        return False
+    if isinstance(example, NUMBERS):
+        return symbols.is_arithmetic(node.target)
+    return is_overwrite(node) or (not schema_of(node.target).is_mutable and node.target.namespace != "profiler")
+
+
+def _piece(nodes: Sequence[Node], binders: dict[Any, Node], saved: Collection[Node]) -> Piece:
+    inside = set(nodes)
+    given = [source for node in nodes for source in node.all_input_nodes if source not in inside]
+    needed = {symbol for node in (*given, *nodes) for symbol in symbols.free_in(example_of(node))}
+    needed -= {symbol for node in given for symbol in symbols.bound_by(example_of(node))}
+    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    is_saved = [
+        node in saved and all([user in inside or user.op == "output" for user in node.users]) for node in outputs
+    ]
+    places = [tensor.device for node in (*nodes, *given) for tensor in tensors_of(node)]
+    return Piece(
+        list(nodes),
+        list(dict.fromkeys([*given, *[node for symbol, node in binders.items() if symbol in needed]])),
+        outputs,
+        frozenset([node for node, only_saved in zip(outputs, is_saved, strict=True) if not only_saved]),
+        next((place for place in places if place.type not in ("cpu", "meta")), torch.device("cpu")),
+    )
+
+
+def cut(graph: Graph, visible: int | None) -> list[Piece | Node]:
+    """In order, without the inputs and the output. The graph's results from number `visible` on are saved tensors."""
+    results: Iterable[Any] = graph.output_node().args[0]  # type: ignore[assignment]
+    results = list(results)
+    saved = set(results[visible:]) - set(results[:visible]) if visible is not None else set()
+    parts: list[Piece | Node] = []
+    in_python: set[Node] = set()
+    binders: dict[Any, Node] = {}
+    run: list[Node] = []
+    for node in graph.nodes:
+        if node.op == "call_function" and _fits_a_plan(node, in_python):
+            run.append(node)
+            continue
+        if run and node.op not in ("placeholder", "get_attr"):
+            parts.append(_piece(run, binders, saved))
+            run = []
+        if node.op not in ("placeholder", "get_attr", "output"):
+            parts.append(node)
+        in_python.add(node)
+        binders = dict.fromkeys(symbols.bound_by(example_of(node)), node) | binders
+    return parts

@@ -1,0 +1,219 @@
+"""From a piece of a graph and the metadata of its inputs to one plan."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .._base.errors import describe
+from .._compat.torch_symbols import Sizes
+from .._compat.triton_api import compile_side_by_side
+from .._runtime.backend import describe_device
+from .._runtime.report import Outcome
+from .._runtime.selection import Selection
+from .._runtime.signature import has_memory
+from ..ops import OPS
+from ..ops.core.plan import VECTOR_BYTES, Decline, Device, Plan, Tensor
+from ..ops.core.variant import split
+from . import scheduling
+from .codegen import Body
+from .grouping import Group, grouped, side_by_side
+from .ir import Buffer, Extern, Loop, Value, View
+from .lowering.graph import Lowering, producer_of
+from .pieces import Piece, example_of
+from .tiling import Tiling, finish, tiling_of
+
+GRAPH, GROUP = "compiled_graph", "fused_group"
+"""Their names in a report."""
+
+_SERVED_AS = {"_to_copy": "copy_", "clone": "copy_", "convert_element_type": "copy_"}
+_SERVED_AS |= dict.fromkeys(
+    ("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"), "native_batch_norm"
+)
+
+
+class Fused(NamedTuple):
+    """A group, as `explain` tells of it."""
+
+    form: str
+    nodes: list[Node]
+    body: str
+    finishes: bool
+    """It reduces the partial results of another."""
+
+
+@dataclass
+class Planned:
+    """What is known of a plan besides its steps."""
+
+    outputs: list[Any] = field(default_factory=list)
+    """A number, None, or the index of a result, as a slice."""
+    groups: list[Fused] = field(default_factory=list)
+    whole: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """The ops that were not fused, by (op, how it runs)."""
+    counts: Counter[Outcome] = field(default_factory=Counter)
+    """What each run adds to a report."""
+    refusal: str = "graph failed to build"
+    """Why there is no plan, if there is none."""
+    failure: str | None = None
+    """Why some group runs op by op."""
+    observed: list[Node] = field(default_factory=list)
+    """For a check, the nodes whose values follow the plan's own results."""
+    numbers: dict[Node, Any] = field(default_factory=dict)
+
+
+def _is_selected(node: Node, selection: Selection) -> bool:
+    """Excluding an op also leaves alone what it was decomposed into."""
+    ops = [op for op in (node.target, node.meta.get("original_aten")) if hasattr(op, "name")]
+    names = [_SERVED_AS.get(name := op.name().partition("::")[2], name) for op in ops]  # type: ignore[union-attr]
+    return all([name in selection for name in names if name in OPS])
+
+
+def _described(value: Any, node: Node, sizes: Sizes, place: torch.device, device: Device) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided or (value.device == place and value.numel() and not has_memory(value)):
+        raise Decline("an input that is sparse or has no memory")
+    example, shape = example_of(node), tuple(value.shape)
+    is_promised = isinstance(example, torch.Tensor) and (example.dtype, sizes.shape(example)) == (value.dtype, shape)
+    is_plain = value.device == place and value.dtype in device.dtypes and value.numel() > 0 and not value.is_neg()
+    aligned = value.data_ptr() % VECTOR_BYTES == 0
+    return Buffer(value.dtype, shape, value.stride(), aligned=aligned, is_opaque=not (is_plain and is_promised))
+
+
+def _arranged(lowering: Lowering, outputs: Collection[Buffer], device: Device) -> tuple[list[Any], dict[Group, Tiling]]:
+    """The groups and externs in the order in which they run."""
+    program, ends = lowering.program, {*outputs, *[loop.target.data for loop in lowering.overwrites]}
+    steps = scheduling.needed(program.steps, ends)
+    scheduling.order_overwrites(steps, lowering.overwrites)
+    nodes: list[Any] = [Group.of(step) if isinstance(step, Loop) else step for step in steps]
+    tilings: dict[Group, Tiling] = {}
+    while True:
+        ordered, nodes, program.steps = scheduling.scheduled(grouped(nodes), ends), [], []
+        for node in ordered:
+            nodes.append(node)
+            if isinstance(node, Group) and node not in tilings:
+                tilings[node] = tiling = tiling_of(node, device)
+                if tiling.space and tiling.space.down:
+                    start = len(program.steps)
+                    finish(node, tiling, program)
+                    nodes[-1] = final = Group(node.accesses, node.count)
+                    tilings[final], final.is_final = tiling, True
+                    loops: Any = program.steps[start:]
+                    for loop in loops:
+                        loop.order = node.order
+                    nodes += side_by_side(grouped(list(map(Group.of, loops))), final.writes)
+        if not program.steps:
+            return nodes, tilings
+
+
+def _origins(group: Group) -> list[Node]:
+    nodes = [part.origin for loop in group.accesses for part in loop.parts()]
+    nodes += [loop.target.data.origin for loop in group.accesses]
+    return sorted({producer_of(node) for node in nodes if node})
+
+
+class _Writer:
+    """Writes the steps into a plan."""
+
+    def __init__(self, inputs: Sequence[Buffer], device: Device) -> None:
+        self.plan = Plan(device, len(inputs))
+        self.tensors = {
+            one: Tensor(slot, one.dtype, one.shape, one.strides, one.aligned) for slot, one in enumerate(inputs)
+        }
+        self.plan.sources, self.plan.owns_inputs = list(self.tensors.values()), True
+
+    def tensor_of(self, buffer: Buffer) -> Tensor:
+        if buffer not in self.tensors:
+            shared = buffer.storage and self.tensor_of(buffer.storage)
+            self.tensors[buffer] = shared or self.plan.allocate(buffer.dtype, buffer.shape, buffer.strides)
+        return self.tensors[buffer]
+
+    def bind(self, view: View) -> Tensor:
+        tensor = self.tensor_of(view.buffer)
+        return tensor if view.buffer.is_opaque else tensor.view(view.shape, view.strides, view.offset)
+
+
+def plan_piece(
+    piece: Piece, values: Sequence[Any], selection: Selection, checks: bool = False, device: Device | None = None
+) -> tuple[Plan, Planned]:
+    """Raises `Decline`. The kernels are compiled too, unless the `device` is another than the inputs'."""
+    sizes = Sizes([example_of(node) for node in piece.inputs], values)
+    described = device or describe_device(piece.place)
+    inputs = [_described(*pair, sizes, piece.place, described) for pair in zip(values, piece.inputs, strict=True)]
+    unfused: set[Node] = set()
+    failures: list[str] = []
+    while True:
+        lowering = Lowering(piece, described, sizes, lambda node: node not in unfused and _is_selected(node, selection))
+        plan, planned, owners = _plan(lowering, inputs, checks)
+        if device is not None or piece.place.type == "cpu":
+            return plan, planned
+        errors = compile_side_by_side([split(launch)[0] for launch in plan.launches], piece.place.index)
+        failed = {id(nodes): (nodes, error) for nodes, error in zip(owners, errors, strict=True) if error}
+        if not failed:
+            planned.failure = failures[0] if failures else None
+            planned.counts += Counter({(GROUP, "kernel failed to build"): len(failures)})
+            return plan, planned
+        for nodes, error in failed.values():
+            if unfused.issuperset(nodes):
+                raise error
+            failures.append(describe(error))
+        unfused.update([node for nodes, _ in failed.values() for node in nodes])
+
+
+def _plan(lowering: Lowering, inputs: Sequence[Any], checks: bool) -> tuple[Plan, Planned, list[list[Node]]]:
+    """Also returns the nodes behind each launch."""
+    outputs, planned = lowering.run(inputs), Planned()
+    views = [output for output in outputs if type(output) is View]
+    stored = {view.buffer for view in views}
+    nodes, tilings = _arranged(lowering, stored, lowering.device)
+    for node in nodes:
+        loaded = [part.data for part, _ in node.loads] if isinstance(node, Group) else node.reads
+        stored.update([buffer for buffer in loaded if buffer not in node.writes])
+        stored.update([one for buffer in node.writes if buffer.storage for one in (buffer, buffer.storage)])
+    partials = {buffer for group in tilings for loop in group.accesses for buffer in loop.partials}
+    writer, owners = _Writer([one for one in inputs if type(one) is Buffer], lowering.device), []
+    for node in nodes:
+        if isinstance(node, Extern):
+            writer.tensors |= zip(node.writes, node.emit(writer.plan, writer.bind), strict=False)
+            origins = [node.node]
+            planned.whole[str(node.node.target), "on our own kernel" if node.served else "left to PyTorch"] += 1
+            planned.counts.update([node.served] if node.served else [])
+        else:
+            (body := Body(node, tilings[node], stored, writer.tensor_of)).launch(writer.plan)
+            origins = _origins(node)
+            finishes = any([buffer in partials for buffer in node.reads])
+            is_indirect = any([part.lookups for own in node.accesses.values() for part in own])
+            planned.groups.append(
+                Fused("indirect" if is_indirect else tilings[node].form, origins, body.text, finishes)
+            )
+            planned.counts.update([] if finishes else [GROUP])
+        owners += [origins] * (len(writer.plan.launches) - len(owners))
+    places = iter(range(len(views)))
+    planned.outputs = [slice(place := next(places), place) if type(one) is View else one for one in outputs]
+    planned.counts[GRAPH] = 1
+    if checks:
+        views += _observed(lowering, writer, planned)
+    writer.plan.results = ([*map(writer.bind, views)],)
+    writer.plan.atomics = False  # deterministic mode has plans of its own
+    return writer.plan, planned, owners
+
+
+def _observed(lowering: Lowering, writer: _Writer, planned: Planned) -> list[View]:
+    """Every node's value that is in memory."""
+    views = []
+    for node in lowering.piece.nodes:
+        value = lowering.values.get(node)
+        if type(value) is not Value:
+            planned.numbers |= {} if isinstance(value, list) else {node: value}
+        elif value.stored and (buffer := value.expression.data) in writer.tensors:
+            view = View(buffer, value.shape, ()) if buffer.is_opaque else lowering.program.view_of(value)
+            if buffer.origin in (node, producer_of(node)) and view.buffer is buffer:
+                planned.observed.append(node)
+                views.append(view)
+    return views

@@ -1,0 +1,73 @@
+"""Calls in Dynamo's graph that get another spelling before autograd sees them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule
+
+from .._base.dtypes import FLOATS, widened
+from .._compat.torch_compiler import without_python_decompositions
+
+_CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+
+
+def _cross_entropy(dtype: torch.dtype, *arguments: Any, **keywords: Any) -> Tensor:
+    """On class indices, as maps and sums. Neither the log-probabilities nor a one-hot gradient then reach memory."""
+    (call := _CROSS_ENTROPY.bind(*arguments, **keywords)).apply_defaults()
+    x, target, weight, size_average, ignored, reduce, reduction, smoothing = call.args
+    is_ordinary = size_average is None and reduce is None and isinstance(smoothing, int | float)
+    if (
+        not is_ordinary
+        or type(x) is not type(target)
+        or x.dtype not in FLOATS
+        or target.dtype != torch.int64
+        or x.dim() < 2
+    ):
+        return F.cross_entropy(*arguments, **keywords)
+    classes, wide, counted = x.shape[1], widened(x.dtype), target != ignored
+    weights = x.new_ones(classes, dtype=wide) if weight is None else weight.detach().to(wide)
+    # Looking a target up also fails on one that is out of range.
+    own_weight = F.embedding(target.where(counted, 0), weights[:, None]).squeeze(-1).where(counted, 0)
+    per_class = (-1, *[1] * (x.dim() - 2))
+    is_target = torch.arange(classes, device=x.device).view(per_class) == target.unsqueeze(1)
+    shifted = x.to(wide) - x.detach().amax(1, keepdim=True).to(wide)
+    log_sum = shifted.exp().sum(1).log()
+    losses = (log_sum - shifted.where(is_target, 0).sum(1)) * own_weight
+    if smoothing:
+        even = log_sum * weights.sum() - (shifted * weights.view(per_class)).sum(1)
+        losses = (1 - smoothing) * losses + smoothing / classes * even
+    losses = losses.where(counted, 0)
+    if reduction != "none":
+        losses = losses.sum() / own_weight.sum() if reduction == "mean" else losses.sum()
+    return losses.to(dtype)
+
+
+def _whole(function: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
+    """PyTorch would spell it out in indexing, whose gradient takes atomics."""
+    with without_python_decompositions():
+        return function(*arguments, **keywords)
+
+
+def _named(function: Callable[..., Tensor], first: Any, name: str) -> Callable[..., Tensor]:
+    bound = functools.partial(function, first)
+    vars(bound).update(__name__=name, __module__=__name__)
+    return bound
+
+
+def rewritten(module: GraphModule) -> GraphModule:
+    """The module's graph is changed. Returns a module that runs the new one."""
+    for node in module.graph.nodes:
+        example = node.meta.get("example_value")
+        if node.target is F.cross_entropy and node.op == "call_function" and isinstance(example, Tensor):
+            node.target = _named(_cross_entropy, example.dtype, "cross_entropy")
+        elif node.target is F.interpolate:
+            node.target = _named(_whole, F.interpolate, "interpolate")
+    module.recompile()
+    return module
