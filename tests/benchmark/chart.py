@@ -24,7 +24,7 @@ from tests.benchmark.whole_steps.agreement import checked
 
 # Text stays text and ids are fixed, so that the file is small and changes only when the figures do.
 SVG_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "benchmarks", "font.size": 9}
-MODEL_COLORS = {"ours": "#8fbfe6", "fused": "#17559b", "liger": "#e6a04b", "compile": "#c4c4c4"}
+MODEL_COLORS = {"ours": "#8fbfe6", "fused": "#17559b", "compiled": "#0b2545", "liger": "#e6a04b", "compile": "#c4c4c4"}
 MODEL_LABELS = LABELS | {"ours": "xpu_extension", "fused": "with fuse(model)"}
 
 

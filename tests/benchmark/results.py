@@ -8,7 +8,8 @@ A model's columns are "native", "cold", "ours", "fused", "liger" and "compile", 
 steps in their process. "fused" adds `fuse_s` and `fused_modules`, and has `unchanged` instead of any step where `fuse`
 leaves the step as it was.
 
-A whole step's columns are "native", "ours", "fused" and "compile". Each holds the figures of a model's "ours", with
+A whole step's columns are "native", "ours", "fused", "compiled" (our `compile`) and "compile" (PyTorch's).
+Each holds the figures of a model's "ours", with
 `device_ms`, the `losses` of its first steps, and `side_by_side` if those shared the machine.
 """
 

@@ -10,7 +10,13 @@ from tests.benchmark.whole_steps.agreement import checked, loss_gap
 LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "fused": "with fuse", "cold": "ours with a cold cache"}
 LABELS |= {name: peer.label for name, peer in PEERS.items()}
 STEP_COLUMNS = ("ours", "fused", "liger", "compile")
-WHOLE_STEP_LABELS = {"native": "eager", "ours": "block", "fused": "fuse", "compile": "torch.compile"}
+WHOLE_STEP_LABELS = {
+    "native": "eager",
+    "ours": "block",
+    "fused": "fuse",
+    "compiled": "compile",
+    "compile": "torch.compile",
+}
 HEADINGS = {
     STEP_GROUP: "Whole steps",
     "conv": "Batch norm, pooling, upsampling and padding",

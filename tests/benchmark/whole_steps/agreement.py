@@ -3,7 +3,7 @@
 from tests.benchmark.models.agreement import LOSS_TOLERANCE, differs
 from tests.benchmark.whole_steps.workloads import WORKLOADS
 
-# torch.compile draws other dropout masks, and some losses here are means over a few dozen samples.
+# Both compilers draw other dropout masks, and some losses here are means over a few dozen samples.
 OTHER_MASKS_TOLERANCE = 0.05
 
 
@@ -27,7 +27,7 @@ def _checked(entry, column, row):
         return entry
     if not (expected := row.get("native", {}).get("losses")):
         return entry | {"error": "there are no losses of eager's to compare with"}
-    tolerance = OTHER_MASKS_TOLERANCE if column == "compile" else LOSS_TOLERANCE
+    tolerance = OTHER_MASKS_TOLERANCE if column in ("compiled", "compile") else LOSS_TOLERANCE
     for step, pair in enumerate(zip(entry["losses"], expected, strict=True), 1):
         if error := differs(f"loss of step {step}", *pair, tolerance):
             return entry | {"error": error}

@@ -1,5 +1,6 @@
 """The measurement of one workload in one column. It needs a fresh process."""
 
+import functools
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -35,9 +36,9 @@ def measure(name: str, column: str, device: str, cache: Path) -> Iterator[dict]:
     yield _steady_steps(workload, block, device)
 
 
-def _fused(workload, device):
+def _changed_by(change, workload, device):
     patch = Patch(*workload.model.modules())
-    fusions = xpu_extension.fuse(workload.model)
+    is_changed = change(workload.model) != []
     patch.set_aside()
 
     @contextmanager
@@ -45,10 +46,10 @@ def _fused(workload, device):
         with patch.applied(), overrides(device) as report:
             yield report
 
-    return block if fusions else None
+    return block if is_changed else None
 
 
-def _compiled(workload, device):
+def _torch_compiled(workload, device):
     original, compiled = workload.model, torch.compile(workload.model)
 
     @contextmanager
@@ -64,8 +65,9 @@ def _compiled(workload, device):
 _BLOCKS = {
     "native": lambda workload, device: nullcontext,
     "ours": lambda workload, device: lambda: overrides(device),
-    "fused": _fused,
-    "compile": _compiled,
+    "fused": functools.partial(_changed_by, xpu_extension.fuse),
+    "compiled": functools.partial(_changed_by, xpu_extension.compile),
+    "compile": _torch_compiled,
 }
 
 

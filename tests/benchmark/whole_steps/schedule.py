@@ -20,7 +20,7 @@ from tests.benchmark.whole_steps.measurement import measure
 from tests.benchmark.whole_steps.workloads import WORKLOADS
 from xpu_extension._launchers.cpp_build import BuildError, load_launcher
 
-COLUMNS = {"eager": "native", "block": "ours", "fuse": "fused", "compile": "compile"}
+COLUMNS = {"eager": "native", "block": "ours", "fuse": "fused", "compiled": "compiled", "compile": "compile"}
 CONTEXT_BYTES = 1e9  # what a process takes on the device besides its tensors
 USABLE_SHARE = 0.95  # of the device's memory; the rest is for estimates that fall short
 
