@@ -16,21 +16,24 @@ struct GraphRunner {
   // The GIL guards these. An entry has the planner's own note, and a plan unless it declined.
   std::unordered_map<Key, std::pair<py::object, std::shared_ptr<const Plan>>, KeyHash> entries;
 
+  static py::tuple not_plain() { return py::make_tuple(py::none(), py::none()); }
+
   // Returns the note and the results. If the plan runs, it has emptied `inputs`.
   py::tuple run(const py::list& inputs, const py::object& planner) {
     std::vector<c10::IValue> values;
     std::vector<Role> roles;
     values.reserve(inputs.size());
     for (py::handle input : inputs) {
-      const at::Tensor* tensor = plain_tensor(input);
-      if (tensor && tensor->has_storage()) {
-        values.emplace_back(*tensor);
-      } else if (input.is_none() || PyLong_Check(input.ptr()) || PyFloat_Check(input.ptr())) {
-        values.push_back(input.is_none() ? c10::IValue() : torch::jit::toIValue(input, c10::NumberType::get()));
+      if (is_plain_tensor(input)) {
+        if (!values.emplace_back(input.cast<at::Tensor>()).toTensor().has_storage()) return not_plain();
+      } else if (PyLong_Check(input.ptr()) || PyFloat_Check(input.ptr())) {
+        values.push_back(torch::jit::toIValue(input, c10::NumberType::get(), std::nullopt));
+      } else if (input.is_none()) {
+        values.emplace_back();
       } else {
-        return py::make_tuple(py::none(), py::none());
+        return not_plain();
       }
-      roles.push_back(tensor ? Role::kTensor : Role::kConstant);
+      roles.push_back(values.back().isTensor() ? Role::kTensor : Role::kConstant);
     }
     const Call call(roles, values.data());
     auto found = entries.find(call.key);

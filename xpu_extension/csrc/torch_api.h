@@ -16,22 +16,16 @@
 #include <pybind11/stl.h>
 #include <structmember.h>
 #include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
 
 // Declared here because their headers would double the build time. A mismatch fails when the library is loaded.
 #pragma GCC visibility push(default)
-struct THPLayout;
+extern PyObject *THPVariableClass, *ParameterClass;
 c10::impl::PyInterpreter* getPyInterpreter();
-namespace torch {
-THPDtype* getTHPDtype(at::ScalarType);
-THPLayout* getTHPLayout(at::Layout);
-namespace jit {
+namespace torch::jit {
 pybind11::object toPyObject(c10::IValue);
 c10::IValue toIValue(pybind11::handle, const c10::TypePtr&, std::optional<int32_t>);
-}  // namespace jit
-namespace utils {
-PyObject* getTHPMemoryFormat(c10::MemoryFormat);
-}
-}  // namespace torch
+}  // namespace torch::jit
 #pragma GCC visibility pop
 
 namespace xpu_extension {
@@ -110,9 +104,10 @@ inline c10::Allocator* allocator_of(c10::DeviceType type) {
   return type == c10::kCUDA ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
 }
 
-// Null for a subclass, other than Parameter.
-inline const at::Tensor* plain_tensor(py::handle value) {
-  return THPVariable_CheckExact(value.ptr()) ? &THPVariable_Unpack(value.ptr()) : nullptr;
+// Of the subclasses, only Parameter counts.
+inline bool is_plain_tensor(py::handle value) {
+  const py::handle type = py::type::handle_of(value);
+  return type.ptr() == THPVariableClass || type.ptr() == ParameterClass;
 }
 
 }  // namespace xpu_extension
