@@ -19,6 +19,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -59,6 +60,26 @@ def graph_break_of(module: GraphModule) -> str | None:
     return cause.reason.strip().splitlines()[0].rstrip(".") + "".join(where)
 
 
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor._has_symbolic_sizes_strides:  # type: ignore[attr-defined]
+        return False
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _gradient_layout(
+    output: torch.Tensor, *options: Any, usual: Any = MemoryFormatMeta.from_tensor, **more: Any
+) -> Any:
+    """AOTAutograd copies a gradient into its output's strides, where an expanded or unfolded one has no room for it."""
+    if _overlaps_itself(output):
+        return MemoryFormatMeta(memory_format=torch.contiguous_format)
+    return usual(output, *options, **more)
+
+
 def through_autograd(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -85,7 +106,10 @@ def through_autograd(
         keep_inference_input_mutations=True,
     )
     # We never write to a saved tensor, so a second backward with retain_graph needs no refusal.
-    with torch._functorch.config.patch(donated_buffer=False):
+    with (
+        torch._functorch.config.patch(donated_buffer=False),
+        mock.patch.object(MemoryFormatMeta, "from_tensor", _gradient_layout),
+    ):
         compiled = backend(module, example_inputs)
     metadata = context.fw_metadata if (context := TracingContext.try_get()) else None
     mutated = [index for index, info in enumerate(metadata.input_info if metadata else ()) if info.mutates_data]
