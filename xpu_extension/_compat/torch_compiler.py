@@ -16,7 +16,7 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
@@ -80,6 +80,15 @@ def _gradient_layout(
     return usual(output, *options, **more)
 
 
+def _keeping_scalar_inputs(module: GraphModule) -> Any:
+    """Dynamo takes a 0-d float64 on the CPU for a float, captures again without it, and so drops a change in place."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    tensors = [node for node in inputs if not any([user.target == "item" for user in node.users])]
+    memos = [getattr(node.meta.get("example_value"), "item_memo", None) for node in tensors]
+    names, usual = {str(memo) for memo in memos if isinstance(memo, torch.SymFloat)}, TensorifyState.should_specialize
+    return mock.patch.object(TensorifyState, "should_specialize", lambda name: name in names or usual(name))
+
+
 def through_autograd(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -109,6 +118,7 @@ def through_autograd(
     with (
         torch._functorch.config.patch(donated_buffer=False),
         mock.patch.object(MemoryFormatMeta, "from_tensor", _gradient_layout),
+        _keeping_scalar_inputs(module),
     ):
         compiled = backend(module, example_inputs)
     metadata = context.fw_metadata if (context := TracingContext.try_get()) else None
