@@ -18,6 +18,7 @@ from .graph import CompiledGraph
 from .lowering.rules import RULES
 from .planning import GRAPH
 from .rewrites import rewritten
+from .saving import save_copies_of_changed_inputs, save_sources_of_extrema
 
 aten = torch.ops.aten
 
@@ -58,8 +59,11 @@ class Capture:
 
     def _partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         share_seeds(joint.graph)
+        save_sources_of_extrema(joint.graph)
         self._visible = num_fwd_outputs
-        return torch_compiler.partition(joint, inputs, _RECOMPUTED, num_fwd_outputs=num_fwd_outputs, **options)
+        graphs = torch_compiler.partition(joint, inputs, _RECOMPUTED, num_fwd_outputs=num_fwd_outputs, **options)
+        save_copies_of_changed_inputs(graphs[0], num_fwd_outputs)
+        return graphs
 
     def _compile(self, role: str, module: GraphModule) -> CompiledGraph:
         if role == "inference":

@@ -38,7 +38,7 @@ def producer_of(node: Node) -> Node:
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
-def _base(node: Node) -> Node:
+def base_of(node: Node) -> Node:
     while node.op == "call_function" and producer_of(node).target in VIEWS:
         node = producer_of(node).all_input_nodes[0]
     return node
@@ -60,14 +60,14 @@ def _demands(piece: Piece) -> tuple[dict[Node, Demand], frozenset[Node]]:
         for source in node.all_input_nodes:
             if op.is_view:
                 wanted.append((source, Demand.EXACT))
-            elif source is _base(source) and any(
+            elif source is base_of(source) and any(
                 [externs.runs_channels_last(op, one.dtype, one.shape) for one in tensors_of(source)]
             ):
                 wanted.append((source, Demand.CHANNELS_LAST))
             elif op not in externs.CONVOLUTIONS:
                 wanted.append((source, Demand.ANY_LAYOUT if _takes_any_layout(op) else Demand.PROMISED))
-    demands = {_base(node): demand for node, demand in sorted(wanted, key=operator.itemgetter(1))}
-    return demands, frozenset(map(_base, piece.outputs))
+    demands = {base_of(node): demand for node, demand in sorted(wanted, key=operator.itemgetter(1))}
+    return demands, frozenset(map(base_of, piece.outputs))
 
 
 class Lowering:
@@ -130,7 +130,7 @@ class Lowering:
         def argument(source: Node) -> Any:
             value = self.values[source]
             if type(value) is Value and not _is_opaque(value) and is_last(value):
-                return self.program.view_of(value, externs.channels_last(value.shape))
+                return self._view(source, externs.channels_last(value.shape))
             return self._argument(source, True)
 
         def buffer(example: torch.Tensor) -> Buffer:
@@ -167,7 +167,13 @@ class Lowering:
             return value
         if _is_opaque(value):
             return View(value.expression.data, value.shape, ())
-        return self.program.view_of(value, self.sizes.strides(example_of(node)) if is_promised else None)
+        return self._view(node, self.sizes.strides(example_of(node)) if is_promised else None)
+
+    def _view(self, node: Node, strides: Sequence[int] | None) -> View:
+        """A copy that this takes is the node's own work, and not its user's."""
+        user, self.program.node = self.program.node, node
+        view, self.program.node = self.program.view_of(self.values[node], strides), user
+        return view
 
     def _is_plain(self, example: torch.Tensor) -> bool:
         is_ordinary = example.layout == torch.strided and not example.is_neg() and example.device == self.piece.place
