@@ -24,6 +24,7 @@ from .tiling import COLUMN, ROW, Tiling
 
 _BLOCK = 1024
 _NO_AXIS = 3
+_AFTER_A_PEAK = torch.ops.aten.exp.default, torch.ops.aten.eq.Tensor
 _ENGINE = "add_to", "in_bounds", "indexed", "load", "only_where", "reduce", "store", "wrapped"
 _TRITON_NAMES = {dtype: f"tl.{str(dtype).removeprefix('torch.')}" for dtype in TYPE_NAMES} | {torch.bool: "tl.int1"}
 
@@ -61,6 +62,7 @@ class Body:
         self._functions: dict[Any, str] = {}
         self._names: dict[str, str] = {}
         self._axes: dict[str, frozenset[int]] = {}
+        self._unrounded: set[str] = set()
         self._results: dict[Loop, str] = {}
         self._checks: dict[str, None] = {}
         self._terms = [loop for loop in group.accesses if loop.partials]
@@ -87,7 +89,8 @@ class Body:
             numbers=tuple(self._numbers.values()),
             layouts=tuple(map(_layout_argument, self._layouts)),
             BODY=_compiled_from(self.text, tuple([(name, function) for function, name in self._functions.items()])),
-            INDEX=index_type(*tensors, Tensor(0, torch.int8, (count,), (1,))),
+            INDEX=index_type(*tensors, Tensor(0, torch.int8, (self._largest_position(),), (1,))),
+            fuse_multiply_add=not self._cancels_a_peak(),
         )
         if any([loop.target.lookups for loop in self.group.accesses]):
             plan.uses_atomics()
@@ -111,6 +114,22 @@ class Body:
             TILE=tile.constants(1),
             threads=tile.threads,
             **common,
+        )
+
+    def _largest_position(self) -> int:
+        """A slice of a huge mask or concatenation counts further than any tensor here reaches."""
+        positions = [
+            at for own in self.group.accesses.values() for part, at in own.items() if part.kind is Kind.POSITION
+        ]
+        ends = [abs(at.offset) + sum([(size - 1) * stride for size, stride in at.dims]) for at in positions]
+        return max([self.group.count, *ends])
+
+    def _cancels_a_peak(self) -> bool:
+        """In a softmax, a product that was rounded for the maximum but not for the difference would overflow."""
+        return any(
+            loop.reduction in (fused.Reduction.MAX, fused.Reduction.MIN)
+            or any([part.origin and part.origin.target in _AFTER_A_PEAK for part in loop.parts()])
+            for loop in self.group.accesses
         )
 
     def _pointer_to(self, buffer: Buffer, offset: int) -> Tensor:
@@ -151,7 +170,8 @@ class Body:
         return name
 
     def _rounded(self, name: str, dtype: torch.dtype) -> str:
-        return self._converted(name, _held(dtype), dtype, _held(dtype))
+        """As it would have been stored."""
+        return self._converted(name, _held(dtype), dtype, _held(dtype)) if name in self._unrounded else name
 
     def _addressed(self, part: Expression, access: Access, arguments: tuple[str, ...]) -> str:
         place = self._place(access)
@@ -183,15 +203,19 @@ class Body:
     def _apply(self, part: Expression, arguments: tuple[str, ...]) -> str:
         function, common, inner, is_step, _ = part.data
         if common is None:
-            return self._line(f"{self._function(function)}({', '.join(arguments)})", *arguments)
+            name = self._line(f"{self._function(function)}({', '.join(arguments)})", *arguments)
+            self._unrounded.update([] if self._unrounded.isdisjoint(arguments) else [name])
+            return name
         names = []
         for name, source in zip(arguments, part.arguments, strict=True):
-            name = self._rounded(name, source.dtype) if is_step and source.kind is Kind.APPLY else name
+            name = self._rounded(name, source.dtype) if is_step else name
             through = [common] if source.dtype not in (common, torch.bool) else []
             names.append(self._converted(name, _held(source.dtype), *through, compute_type(common)))
         words = [self._function(inner), *names] if inner else names
         call = f"{self._function(function)}({', '.join(words)})"
-        return self._line(f"convert({call}, {_TRITON_NAMES[_held(part.dtype)]})", *names)
+        name = self._line(f"convert({call}, {_TRITON_NAMES[_held(part.dtype)]})", *names)
+        self._unrounded.add(name)
+        return name
 
     def _keeps_vectors_whole(self, position: Access, ends: list[int]) -> bool:
         """Whether the position passes those ends only between one vector of 8 columns and the next."""
@@ -220,7 +244,8 @@ class Body:
                 name = self._apply(part, arguments)
             elif part.kind is Kind.CAST:
                 source = part.arguments[0].dtype
-                name = arguments[0] if part.dtype.is_floating_point else self._rounded(arguments[0], source)
+                is_exact = part.data or not part.dtype.is_floating_point
+                name = self._rounded(arguments[0], source) if is_exact else arguments[0]
                 name = self._converted(name, _held(source), part.dtype, _held(part.dtype))
             elif part.kind is Kind.POSITION:
                 place, start = self._place(accesses[part]), accesses[part].offset

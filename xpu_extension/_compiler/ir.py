@@ -44,6 +44,7 @@ class Kind(enum.Enum):
     """The access's own offset."""
     NUMBER = enum.auto()
     CAST = enum.auto()
+    """If `data` is true the program asked for it, and it starts from its argument as that would have been stored."""
     APPLY = enum.auto()
     """The `Function` in `data`."""
 
@@ -201,5 +202,5 @@ def apply(function: Any, dtype: torch.dtype, *arguments: Expression) -> Expressi
     return Expression(Kind.APPLY, dtype, Function(function), arguments)
 
 
-def cast(expression: Expression, dtype: torch.dtype) -> Expression:
-    return expression if expression.dtype == dtype else Expression(Kind.CAST, dtype, arguments=(expression,))
+def cast(expression: Expression, dtype: torch.dtype, is_written: bool = False) -> Expression:
+    return expression if expression.dtype == dtype else Expression(Kind.CAST, dtype, is_written, (expression,))

@@ -113,7 +113,7 @@ def pointwise(context: Context, *arguments: Any) -> Value | None:
 
 
 def _copy_of(context: Context, source: Value) -> Value:
-    return Value(cast(context.program.broadcast(source, context.shape), context.dtype), context.shape)
+    return Value(cast(context.program.broadcast(source, context.shape), context.dtype, True), context.shape)
 
 
 @lowers(aten.clone.default, aten._to_copy.default, prims.convert_element_type.default, aten.lift_fresh_copy.default)

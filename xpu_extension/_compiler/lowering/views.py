@@ -54,7 +54,8 @@ def _placed(program: Program, piece: Value, dim: int, before: int, size: int) ->
     shape = (*piece.shape[:dim], size, *piece.shape[dim + 1 :])
     along = position(strided(shape, [int(other == dim) for other in range(len(shape))]))
     ends = before, before + piece.shape[dim]
-    inside = apply(scalars.within, torch.bool, along, *[number(end, torch.int32) for end in ends])
+    dtype = torch.int32 if size < 2**31 else torch.int64
+    inside = apply(scalars.within, torch.bool, along, *[number(end, dtype) for end in ends])
 
     def continued(value: Value) -> Expression | None:
         new: dict[Expression, Expression] = {}
