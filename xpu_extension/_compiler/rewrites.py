@@ -14,33 +14,41 @@ from torch.fx import GraphModule
 
 from .._base.dtypes import FLOATS, widened
 from .._compat.torch_compiler import without_python_decompositions
+from .._compat.torch_symbols import is_zero
 
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+
+
+def _is_ordinary(x: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+    """Any other call keeps PyTorch's ops, and so their errors."""
+    if type(x) is not type(target) or x.dtype not in FLOATS or target.dtype != torch.int64 or x.dim() < 2:
+        return False
+    if any(map(is_zero, x.shape)) or target.shape != (x.shape[0], *x.shape[2:]):
+        return False
+    return weight is None or (
+        weight.shape == x.shape[1:2] and (weight.dtype == x.dtype or torch.is_autocast_enabled(x.device.type))
+    )
 
 
 def _cross_entropy(dtype: torch.dtype, *arguments: Any, **keywords: Any) -> Tensor:
     """On class indices, as maps and sums. Neither the log-probabilities nor a one-hot gradient then reach memory."""
     (call := _CROSS_ENTROPY.bind(*arguments, **keywords)).apply_defaults()
     x, target, weight, size_average, ignored, reduce, reduction, smoothing = call.args
-    is_ordinary = size_average is None and reduce is None and isinstance(smoothing, int | float)
-    if (
-        not is_ordinary
-        or type(x) is not type(target)
-        or x.dtype not in FLOATS
-        or target.dtype != torch.int64
-        or x.dim() < 2
-    ):
+    is_current = size_average is None and reduce is None and isinstance(smoothing, int | float)
+    if not is_current or not _is_ordinary(x, target, weight):
         return F.cross_entropy(*arguments, **keywords)
     classes, wide, counted = x.shape[1], widened(x.dtype), target != ignored
     weights = x.new_ones(classes, dtype=wide) if weight is None else weight.detach().to(wide)
-    # Looking a target up also fails on one that is out of range.
-    own_weight = F.embedding(target.where(counted, 0), weights[:, None]).squeeze(-1).where(counted, 0)
+    # This looks each target's weight up, and fails as eager does on one that is out of range.
+    table = (-weights).expand(target.numel(), -1)
+    own_weight = F.nll_loss(table, target.flatten(), ignore_index=ignored, reduction="none").view(target.shape)
     per_class = (-1, *[1] * (x.dim() - 2))
     is_target = torch.arange(classes, device=x.device).view(per_class) == target.unsqueeze(1)
-    shifted = x.to(wide) - x.detach().amax(1, keepdim=True).to(wide)
+    x = x.to(wide)
+    shifted = x - x.detach().amax(1, keepdim=True)
     log_sum = shifted.exp().sum(1).log()
     losses = (log_sum - shifted.where(is_target, 0).sum(1)) * own_weight
-    if smoothing:
+    if smoothing > 0:
         even = log_sum * weights.sum() - (shifted * weights.view(per_class)).sum(1)
         losses = (1 - smoothing) * losses + smoothing / classes * even
     losses = losses.where(counted, 0)

@@ -27,6 +27,11 @@ def over(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @jit
+def differ(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a != b
+
+
+@jit
 def within(position: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return (position >= low) & (position < high)
 

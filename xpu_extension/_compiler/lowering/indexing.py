@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from ...ops.core.plan import contiguous_strides
-from ..access import strided
-from ..ir import Buffer, Expression, Kind, Lookup, Value, View, load, number
+from .. import scalars
+from ..access import strided, strides_of
+from ..ir import Buffer, Expression, Kind, Lookup, Value, View, apply, load, number
 from .externs import call, each
 from .rules import Context, lowers
 
@@ -17,6 +18,18 @@ aten = torch.ops.aten
 
 _INDEX_DTYPES = torch.int32, torch.int64
 _ATOMIC_DTYPES = torch.float32, torch.float64, torch.int32, torch.int64
+
+
+def _table(context: Context, x: Value) -> View:
+    """In memory, without repeating what is the same along a dimension."""
+    found = [strides_of(part.access, x.shape) for part in x.expression.walk() if part.access]
+    varies = [any([strides is None or strides[dim] for strides in found]) for dim in range(len(x.shape))]
+    distinct = tuple([size if own else 1 for size, own in zip(x.shape, varies, strict=True)])
+    if x.stored or distinct == x.shape:
+        return context.program.view_of(x)
+    return context.program.view_of(
+        x, [step * own for step, own in zip(contiguous_strides(distinct), varies, strict=True)]
+    )
 
 
 def _reached(
@@ -55,7 +68,7 @@ def gather(context: Context, x: Value, dim: int, index: Value, *options: Any) ->
     if not x.shape or len(index.shape) != len(x.shape):
         return None
     _check_bounds(context, [x, dim, index := Value(*index), *options], index)
-    return Value(_by_element(context.program.view_of(x), dim % len(x.shape), index), context.shape)
+    return Value(_by_element(_table(context, x), dim % len(x.shape), index), context.shape)
 
 
 @lowers(aten.index_select.default)
@@ -63,16 +76,14 @@ def index_select(context: Context, x: Value, dim: int, index: Value) -> Value | 
     if not x.shape:
         return None
     _check_bounds(context, [x, dim, index := Value(*index)], index)
-    return Value(
-        _by_slice(context, context.program.view_of(x), dim % len(x.shape), index, context.shape), context.shape
-    )
+    return Value(_by_slice(context, _table(context, x), dim % len(x.shape), index, context.shape), context.shape)
 
 
 @lowers(aten.embedding.default)
 def embedding(context: Context, weight: Value, index: Value, *options: Any) -> Value:
     _check_bounds(context, [weight, index, *options], index)
     rows = index.numel, weight.shape[1]
-    return Value(_by_slice(context, context.program.view_of(weight), 0, index, rows), context.shape)
+    return Value(_by_slice(context, _table(context, weight), 0, index, rows), context.shape)
 
 
 @lowers(aten.index.Tensor)
@@ -81,7 +92,7 @@ def index(context: Context, x: Value, indices: Sequence[Value | None]) -> Value 
     if any([one.dtype not in _INDEX_DTYPES for one in given.values()]):
         return None
     _check_bounds(context, [x, [given.get(dim) for dim in range(len(indices))]], *given.values())
-    table, shape = context.program.view_of(x), context.shape
+    table, shape = _table(context, x), context.shape
     others = [stride for dim, stride in enumerate(table.strides) if dim not in given]
     # The indices' common shape takes the place of their dimensions if those adjoin, and otherwise comes first.
     before = min(given) if max(given) - min(given) < len(given) else 0
@@ -91,6 +102,20 @@ def index(context: Context, x: Value, indices: Sequence[Value | None]) -> Value 
     }
     strides = [*others[:before], *[0] * (len(shape) - len(others)), *others[before:]]
     return Value(_reached(table, shape, strides, spread, wraps=True), shape)
+
+
+@lowers(aten.nll_loss_forward.default)
+def nll_loss(context: Context, x: Value, target: Value, weight: Any, reduction: int, ignored: int) -> Any:
+    """Only as a lookup: one loss for each row, without weights."""
+    if weight is not None or reduction or len(x.shape) != 2 or target.dtype != torch.int64:
+        return None
+    _check_bounds(context, [x, target, weight, reduction, ignored], target)
+    counted = apply(scalars.differ, torch.bool, target.expression, number(ignored, torch.int64))
+    index = apply(scalars.choose, torch.int64, counted, target.expression, number(0, torch.int64))
+    found = _by_element(_table(context, x), 1, Value(index, (*target.shape, 1)))
+    zero = number(0, x.dtype)
+    losses = apply(scalars.choose, x.dtype, counted, apply(scalars.minus, x.dtype, zero, found), zero)
+    return [Value(losses, context.shape), Value(zero, ())]
 
 
 def _start_from(context: Context, x: Value) -> View | None:
