@@ -11,11 +11,12 @@ import torch
 from torch.fx import Node
 
 from .._base.errors import describe
+from .._compat.torch_api import is_overload
 from .._compat.torch_symbols import Sizes
 from .._compat.triton_api import compile_side_by_side
 from .._runtime.backend import describe_device
 from .._runtime.report import Outcome
-from .._runtime.selection import Selection
+from .._runtime.selection import EVERY_OP, Selection
 from .._runtime.signature import has_memory
 from ..ops import OPS
 from ..ops.core.plan import VECTOR_BYTES, Decline, Device, Plan, Tensor
@@ -67,11 +68,17 @@ class Planned:
     numbers: dict[Node, Any] = field(default_factory=dict)
 
 
+def _served_as(op: Any) -> list[str]:
+    """An overload that has no kernel of its own, as `add.Scalar` and `sum.default`, follows the others of its op."""
+    name = _SERVED_AS.get(name := op.name().partition("::")[2], name)
+    siblings = [f"{op.overloadpacket.__name__}.{overload}" for overload in op.overloadpacket.overloads()]
+    return [name] if name in OPS else [sibling for sibling in siblings if sibling in OPS]
+
+
 def _is_selected(node: Node, selection: Selection) -> bool:
     """Excluding an op also leaves alone what it was decomposed into."""
-    ops = [op for op in (node.target, node.meta.get("original_aten")) if hasattr(op, "name")]
-    names = [_SERVED_AS.get(name := op.name().partition("::")[2], name) for op in ops]  # type: ignore[union-attr]
-    return all([name in selection for name in names if name in OPS])
+    ops = [op for op in (node.target, node.meta.get("original_aten")) if is_overload(op)]
+    return all([any(map(selection.__contains__, names)) for op in ops if (names := _served_as(op))])
 
 
 def _described(value: Any, node: Node, sizes: Sizes, place: torch.device, device: Device) -> Any:
@@ -115,7 +122,7 @@ def _arranged(lowering: Lowering, outputs: Collection[Buffer], device: Device) -
 def _origins(group: Group) -> list[Node]:
     nodes = [part.origin for loop in group.accesses for part in loop.parts()]
     nodes += [loop.target.data.origin for loop in group.accesses]
-    return sorted({producer_of(node) for node in nodes if node})
+    return sorted({producer_of(node) for node in nodes if node and node.op == "call_function"})
 
 
 class _Writer:
@@ -146,29 +153,30 @@ def plan_piece(
     sizes = Sizes([example_of(node) for node in piece.inputs], values)
     described = device or describe_device(piece.place)
     inputs = [_described(*pair, sizes, piece.place, described) for pair in zip(values, piece.inputs, strict=True)]
-    unfused: set[Node] = set()
+    unfused = {node for node in piece.nodes if selection != EVERY_OP and not _is_selected(node, selection)}
     failures: list[str] = []
     while True:
-        lowering = Lowering(piece, described, sizes, lambda node: node not in unfused and _is_selected(node, selection))
-        plan, planned, owners = _plan(lowering, inputs, checks)
-        if device is not None or piece.place.type == "cpu":
-            return plan, planned
-        errors = compile_side_by_side([split(launch)[0] for launch in plan.launches], piece.place.index)
-        failed = {id(nodes): (nodes, error) for nodes, error in zip(owners, errors, strict=True) if error}
+        lowering = Lowering(piece, described, sizes, lambda node: node not in unfused)
+        plan, planned, owners, failed = _plan(lowering, inputs, checks)
+        if device is None and piece.place.type != "cpu":
+            errors = compile_side_by_side([split(launch)[0] for launch in plan.launches], piece.place.index)
+            failed |= {nodes: error for nodes, error in zip(owners, errors, strict=True) if error}
         if not failed:
             planned.failure = failures[0] if failures else None
             planned.counts += Counter({(GROUP, "kernel failed to build"): len(failures)})
             return plan, planned
-        for nodes, error in failed.values():
+        for nodes, error in failed.items():
             if unfused.issuperset(nodes):
                 raise error
             failures.append(describe(error))
-        unfused.update([node for nodes, _ in failed.values() for node in nodes])
+        unfused.update(*failed)
 
 
-def _plan(lowering: Lowering, inputs: Sequence[Any], checks: bool) -> tuple[Plan, Planned, list[list[Node]]]:
-    """Also returns the nodes behind each launch."""
-    outputs, planned = lowering.run(inputs), Planned()
+def _plan(
+    lowering: Lowering, inputs: Sequence[Any], checks: bool
+) -> tuple[Plan, Planned, list[tuple[Node, ...]], dict[tuple[Node, ...], Exception]]:
+    """Also returns the nodes behind each launch, and those of each group that could not be written."""
+    outputs, planned, failed = lowering.run(inputs), Planned(), {}
     views = [output for output in outputs if type(output) is View]
     stored = {view.buffer for view in views}
     nodes, tilings = _arranged(lowering, stored, lowering.device)
@@ -185,15 +193,19 @@ def _plan(lowering: Lowering, inputs: Sequence[Any], checks: bool) -> tuple[Plan
             planned.whole[str(node.node.target), "on our own kernel" if node.served else "left to PyTorch"] += 1
             planned.counts.update([node.served] if node.served else [])
         else:
-            (body := Body(node, tilings[node], stored, writer.tensor_of)).launch(writer.plan)
             origins = _origins(node)
+            try:
+                (body := Body(node, tilings[node], stored, writer.tensor_of)).launch(writer.plan)
+            except Exception as error:
+                failed[tuple(origins)] = error
+                continue
             finishes = any([buffer in partials for buffer in node.reads])
             is_indirect = any([part.lookups for own in node.accesses.values() for part in own])
             planned.groups.append(
                 Fused("indirect" if is_indirect else tilings[node].form, origins, body.text, finishes)
             )
             planned.counts.update([] if finishes else [GROUP])
-        owners += [origins] * (len(writer.plan.launches) - len(owners))
+        owners += [tuple(origins)] * (len(writer.plan.launches) - len(owners))
     places = iter(range(len(views)))
     planned.outputs = [slice(place := next(places), place) if type(one) is View else one for one in outputs]
     planned.counts[GRAPH] = 1
@@ -201,7 +213,7 @@ def _plan(lowering: Lowering, inputs: Sequence[Any], checks: bool) -> tuple[Plan
         views += _observed(lowering, writer, planned)
     writer.plan.results = ([*map(writer.bind, views)],)
     writer.plan.atomics = False  # deterministic mode has plans of its own
-    return writer.plan, planned, owners
+    return writer.plan, planned, owners, failed
 
 
 def _observed(lowering: Lowering, writer: _Writer, planned: Planned) -> list[View]:
