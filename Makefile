@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 # The pin is for this environment alone. The package takes any torch from 2.11 on.
 TORCH ?= 2.13.0
+SEEDS ?= 5000
+JOBS ?= 16
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q
 PARALLEL := -n auto --maxprocesses 16 --dist worksteal
 
-.PHONY: demo quick test test-oldest lint benchmark
+.PHONY: demo quick test test-oldest random-graphs lint benchmark
 
 demo: $(READY)
 	$(BIN)/python -m xpu_extension demo
@@ -21,6 +23,9 @@ test: $(READY)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH=2.11.0
+
+random-graphs: $(READY)
+	$(BIN)/python -m tests.verify.compiler.random_graphs --seeds $(SEEDS) --jobs $(JOBS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

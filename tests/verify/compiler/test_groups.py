@@ -1,0 +1,142 @@
+"""Known blocks keep their fusions, compute what eager does, and compile for GPUs that are not here."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.verify.compiler.harness import check_function, planned_offline
+from xpu_extension._compat.triton_api import compile_variant
+from xpu_extension._compat.triton_stages import triton_target
+from xpu_extension.ops.core.targets import TARGETS
+
+HALF = torch.bfloat16
+
+
+def gated(x, bias):
+    gate, value = (x + bias).chunk(2, -1)
+    return F.silu(gate) * value
+
+
+def rotary(q, cos, sin):
+    q = q.transpose(1, 2)
+    first, second = q.chunk(2, -1)
+    return q * cos + torch.cat([-second, first], -1) * sin
+
+
+def residual_norm(x, residual, weight):
+    h = x + residual
+    return h, weight * (h.float() * torch.rsqrt(h.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(h.dtype)
+
+
+def permuted_weight_gradient(g, q, s):
+    return (g.permute(0, 2, 1, 3) * q.float() * torch.rsqrt(s.unsqueeze(-1) / q.shape[-1] + 1e-6)).sum((0, 1, 2))
+
+
+def masked_softmax(scores, mask, ratio=0.1):
+    return F.dropout((scores * 0.125).masked_fill(mask, -1e9).softmax(-1), ratio)
+
+
+def batch_norm_block(x, residual, weight, bias, mean, variance):
+    return (F.batch_norm(x, mean, variance, weight, bias, training=True) + residual).relu(), mean, variance
+
+
+def messages(x, weight, source, target):
+    return torch.zeros_like(x).index_add(0, target, x.index_select(0, source) * weight[:, None])
+
+
+def _residual_norm_inputs(new, rows, width):
+    return new(rows, width, dtype=HALF), new(rows, width, dtype=HALF), new(width, dtype=HALF)
+
+
+def _permuted_inputs(new, batch, heads, length, width):
+    g, q = new(batch, heads, length, width), new(batch, length, heads, width, dtype=HALF)
+    return g.detach(), q.detach(), torch.rand(batch, length, heads) + 1
+
+
+def _rotary_inputs(new, batch, length, heads, width):
+    return new(batch, length, heads, width, dtype=HALF), *[new(length, width, dtype=HALF).detach() for _ in range(2)]
+
+
+def _batch_norm_inputs(new, batch, channels, side):
+    images = [new(batch, side, side, channels).detach().permute(0, 3, 1, 2).requires_grad_() for _ in range(2)]
+    return *images, new(channels), new(channels), torch.zeros(channels), torch.ones(channels)
+
+
+class Block(NamedTuple):
+    function: Callable
+    inputs: Callable
+    """Takes a function that makes a tensor, and the sizes."""
+    small: tuple
+    large: tuple
+    forms: list
+    whole: tuple = ()
+
+
+BLOCKS = [
+    Block(gated, lambda new, n, d: (new(n, d), new(d).detach()), (7, 48), (8192, 8192), [["map"], ["map"]]),
+    Block(rotary, _rotary_inputs, (2, 5, 3, 16), (4, 2048, 16, 128), [["map"], ["map"]]),
+    Block(residual_norm, _residual_norm_inputs, (70, 24), (8192, 2048), [["row"], ["row"]]),
+    Block(permuted_weight_gradient, _permuted_inputs, (2, 3, 4, 8), (4, 16, 2048, 128), [["column"]]),
+    Block(
+        masked_softmax,
+        lambda new, b, h, n: (new(b, h, n, n), torch.rand(b, 1, 1, n) < 0.3),
+        (2, 3, 17),
+        (24, 12, 512),
+        [["row"], ["row"]],
+        ("randint",),
+    ),
+    Block(batch_norm_block, _batch_norm_inputs, (4, 16, 5), (64, 256, 56), [["column", "map"], ["column", "map"]]),
+    Block(
+        messages,
+        lambda new, n, e, d: (new(n, d), new(e).detach(), torch.randint(n, (e,)), torch.randint(n, (e,))),
+        (6, 20, 8),
+        (100_000, 1_000_000, 64),
+        [["map", "indirect"], ["map", "indirect"]],
+    ),
+]
+BY_NAME = {block.function.__name__: block for block in BLOCKS}
+
+
+@functools.cache
+def planned(name, size, target="sm_90"):
+    block, new = BY_NAME[name], functools.partial(torch.empty, requires_grad=True)
+    return planned_offline(block.function, block.inputs(new, *getattr(block, size)), TARGETS[target].device)
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.parametrize("name", BY_NAME)
+def test_forms(name, size):
+    found = planned(name, size)
+    assert (found.forms, tuple(found.whole)) == (BY_NAME[name].forms, BY_NAME[name].whole)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_cross_entropy_stores_nothing_large_but_the_gradient(smoothing):
+    def loss(logits, target, weight):
+        return F.cross_entropy(logits.float(), target, weight if smoothing else None, label_smoothing=smoothing)
+
+    logits, target = torch.empty(8192, 1000, dtype=HALF, requires_grad=True), torch.empty(8192, dtype=torch.int64)
+    found = planned_offline(loss, [logits, target, torch.empty(1000)])
+    assert [size for size in found.buffers if size > len(target)] == [logits.numel()]
+    assert not found.whole
+    assert sum(map(len, found.forms)) <= 6
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_values(name, device):
+    block, new = BY_NAME[name], functools.partial(torch.randn, requires_grad=True)
+    function = functools.partial(masked_softmax, ratio=0.0) if block.function is masked_softmax else block.function
+    check_function(function, lambda: block.inputs(new, *block.small), device)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ["rotary", "residual_norm", "permuted_weight_gradient", "messages"])
+def test_each_form_compiles_and_fits(name, target):
+    for variant in planned(name, "large", target).variants:
+        assert compile_variant(variant, triton_target(TARGETS[target])).metadata.shared <= (
+            TARGETS[target].device.shared_bytes
+        )
