@@ -230,9 +230,9 @@ def row_tile(width: int, is_fast: bool, is_heavy: bool) -> RowTile:
     return RowTile(max(1, threads * per_thread // columns), columns, threads)
 
 
-def column_tile(rows: int, columns: int, run: int, is_fast: bool) -> RowTile:
+def column_tile(rows: int, columns: int, run: int, is_fast: bool, element_bytes: int) -> RowTile:
     """For a reduction down the rows alone. `run` elements lie side by side: along the columns if those are fast."""
-    area = 2048
+    area = 4096 if element_bytes <= 2 else 2048
     if is_fast:
         across = min(max(8, power_of_two(run)), 128 if run % 128 == 0 else 64)
     else:
@@ -244,8 +244,14 @@ def dealt(device: Device, tile: RowTile, rows: int, units: int, element_bytes: i
     """The tile with its prefetching, and the splits, for `units` blocks of columns and batches that reduce their rows.
 
     One wave of long programs leaves few partial sums, unless accuracy needs sums of fewer than `chain` MAX_CHAINs.
+    With no `element_bytes` nothing is prefetched.
     """
-    tile = tile.prefetching(device, max(1, 768 // tile.threads), tile.columns, max(1, element_bytes))
+    resident = max(1, 512 // tile.threads)  # more may not fit in the registers
+    tile = (
+        tile.prefetching(device, resident, tile.columns, element_bytes)
+        if element_bytes
+        else tile._replace(resident=resident)
+    )
     steps, wave = cdiv(rows, tile.rows), max(1, tile.resident * device.multiprocessors // units)
     splits = min(wave * cdiv(steps, wave * chain * MAX_CHAIN), cdiv(steps, 4), MAX_SPLITS)
     return tile, max(1, min(splits, device.max_programs // units))

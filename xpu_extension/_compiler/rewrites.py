@@ -63,6 +63,20 @@ def _whole(function: Callable[..., Tensor], *arguments: Any, **keywords: Any) ->
         return function(*arguments, **keywords)
 
 
+def _attention(function: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
+    """Libraries leave out a mask that hides nothing, but under a compiler they expand one along the keys.
+
+    PyTorch's fused kernels refuse that layout, and its other way holds all scores in fp32.
+    """
+
+    def dense(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.dtype != torch.bool or value.dim() == 0 or value.stride(-1) != 0:
+            return value
+        return value.contiguous()
+
+    return function(*map(dense, arguments), **{name: dense(value) for name, value in keywords.items()})
+
+
 def _named(function: Callable[..., Tensor], first: Any, name: str) -> Callable[..., Tensor]:
     bound = functools.partial(function, first)
     vars(bound).update(__name__=name, __module__=__name__)
@@ -77,5 +91,7 @@ def rewritten(module: GraphModule) -> GraphModule:
             node.target = _named(_cross_entropy, example.dtype, "cross_entropy")
         elif node.target is F.interpolate:
             node.target = _named(_whole, F.interpolate, "interpolate")
+        elif node.target is F.scaled_dot_product_attention:
+            node.target = _named(_attention, F.scaled_dot_product_attention, "attention")
     module.recompile()
     return module

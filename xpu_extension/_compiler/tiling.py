@@ -60,16 +60,20 @@ def tiling_of(group: Group, device: Device) -> Tiling:
     batches, height, width = counts = tuple(map(space.count, axes))
     fast = COLUMN if order[0] in columns else ROW
     large = [size for access, size in traffic.items() if access.distinct == group.count]
+    sources = {(part.data, at): part.dtype for part, at in group.loads if part.data not in group.producers}
+    streamed = [dtype for (_, at), dtype in sources.items() if not space.down <= space.broadcast(at)]
+    read = sum([dtype.itemsize for (_, at), dtype in sources.items() if not at.broadcasts])
     if space.across:
         tile = fused.row_tile(width, fast == COLUMN, bool(space.down) or sum(large) > 16 * group.count)
     else:
         run = merge([(space.sizes[dim], leading[dim]) for dim in axes[fast]])[0][0]
-        tile = fused.column_tile(height, width, run, fast == COLUMN)
+        tile = fused.column_tile(height, width, run, fast == COLUMN, read)
     if not space.down:
         return Tiling(space, axes, counts, tile, min(cdiv(height, tile.rows), device.max_programs), fast)
-    sources = {(part.data, at): part.dtype for part, at in group.loads if part.data not in group.producers}
-    streamed = [dtype for (_, at), dtype in sources.items() if not space.down <= space.broadcast(at)]
-    read = sum([dtype.itemsize for (_, at), dtype in sources.items() if not at.broadcasts])
+    # Prefetching single elements is slow, and a source that is broadcast along part of the fast axis comes that way.
+    steps = [space.strides(at) for _, at in sources if not space.down <= space.broadcast(at)]
+    if any([own[axes[fast][0]] != 1 and any([own[dim] for dim in axes[fast]]) for own in steps]):
+        read = 0
     chain = 32 if any([dtype in HALVES for dtype in streamed]) else 2
     tile, splits = fused.dealt(device, tile, height, batches * cdiv(width, tile.columns), read, chain)
     return Tiling(space, axes, counts, tile, splits, fast)
