@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -14,17 +14,21 @@ import torch._dynamo
 import torch._functorch.config
 from torch._decomp import get_decompositions
 from torch._dispatch.python import no_python_dispatcher
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import convert_frame
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._guards import TracingContext
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, _symbolic_trace
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .._base.errors import describe
+
 without_python_decompositions = no_python_dispatcher
+storage_of = torch._C._storage_id
 
 _SETTINGS = {
     "recompile_limit": 64,  # layers that a graph break separates share their code, and each may need a graph
@@ -45,9 +49,12 @@ def save_always(node: Node) -> None:
 def frame_name() -> str:
     """Of the function that is being captured."""
     try:
-        code = InstructionTranslator.current_tx().f_code
+        return name_of(InstructionTranslator.current_tx().f_code)
     except AttributeError:
         return "a graph"
+
+
+def name_of(code: CodeType) -> str:
     return getattr(code, "co_qualname", code.co_name).replace("torch_dynamo_resume_in_", "the rest of ")
 
 
@@ -95,8 +102,11 @@ def through_autograd(
     compiler: Callable[[str, GraphModule], Any],
     partitioner: Callable[..., Any],
     decompositions: dict[Any, Callable[..., Any]],
-) -> tuple[Callable[..., Any], list[int]]:
-    """The compiled function, and which of its inputs it changes. `compiler` takes a graph's role and the graph."""
+) -> tuple[Callable[..., Any] | None, list[int]]:
+    """The compiled function, and which of its inputs it changes. `compiler` takes a graph's role and the graph.
+
+    There is none if a changed input overlaps another. It would hold only for that overlap, and nothing guards it.
+    """
 
     def compiler_for(role: str) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, inputs: Any) -> Any:
@@ -122,11 +132,10 @@ def through_autograd(
     ):
         compiled = backend(module, example_inputs)
     metadata = context.fw_metadata if (context := TracingContext.try_get()) else None
-    mutated = [index for index, info in enumerate(metadata.input_info if metadata else ()) if info.mutates_data]
-    if metadata and len(metadata.input_info) != len(example_inputs):
-        # Inputs that alias each other were merged, and the numbers no longer match.
-        mutated = [index for index, value in enumerate(example_inputs) if isinstance(value, torch.Tensor)]
-    return compiled, mutated
+    inputs = metadata.input_info if metadata else []
+    if metadata and len(inputs) != len(example_inputs):
+        return None, []
+    return compiled, [index for index, info in enumerate(inputs) if info.mutates_data]
 
 
 def partition(joint: GraphModule, inputs: Any, recomputed: Iterable[Any], **options: Any) -> Any:
@@ -146,13 +155,10 @@ def backward_node_of(outputs: Sequence[Any]) -> Any:
     return None
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor)
-
-
 @contextlib.contextmanager
-def _silenced(name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
+def _silenced() -> Iterator[None]:
+    """Fake tensors log the error of an invalid call, which the user is about to get from the real one."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, logger.disabled = logger.disabled, True
     try:
         yield
@@ -160,33 +166,54 @@ def _silenced(name: str) -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def optimizer(backend: Callable[..., Any], on_failure: Callable[[CodeType, Exception | str], None]) -> Any:
-    """Like `torch.compile`, but with settings of its own, and a frame that cannot be captured just runs."""
+def is_fx_tracing() -> bool:
+    """PyTorch has one flag for all threads, which a capture sets too. So this waits for another thread's to end."""
+    if not _symbolic_trace._is_fx_tracing_flag:
+        return False
+    with convert_frame.compile_lock:
+        return _symbolic_trace._is_fx_tracing_flag
+
+
+class Failure(NamedTuple):
+    cause: str
+    callees: FrameAction
+    """Whether the functions that the frame calls are still captured."""
+
+
+def optimized(
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    given_up: Mapping[CodeType, Failure],
+    on_failure: Callable[[CodeType, Failure], None],
+) -> Callable[..., Any]:
+    """Like `torch.compile`, but with settings of its own, and a frame that cannot be captured just runs.
+
+    Dynamo would mark such a frame's code, and the user's own `torch.compile` would then skip it too.
+    """
     context: Any = torch._dynamo.optimize(backend)
     if not hasattr(context, "callback"):
-        return context  # Dynamo is turned off
+        return function  # Dynamo is turned off
 
     class Callback(convert_frame.CatchErrorsWrapper):
         def __call__(self, frame: Any, *arguments: Any) -> Any:  # type: ignore[override]
-            with (
-                convert_frame.compile_lock,
-                torch._dynamo.config.patch(_SETTINGS),
-                _silenced("torch._subclasses.fake_tensor"),
-            ):
+            if (failure := given_up.get(frame.f_code)) is None:
                 try:
-                    result = super().__call__(frame, *arguments)
+                    with convert_frame.compile_lock, torch._dynamo.config.patch(_SETTINGS), _silenced():
+                        result = super().__call__(frame, *arguments)
+                    if result.frame_exec_strategy.cur_action != FrameAction.RUN_ONLY:
+                        return result
+                    failure = Failure(f"It needed more than {_SETTINGS['recompile_limit']} graphs", FrameAction.DEFAULT)
                 except Exception as error:
-                    on_failure(frame.f_code, getattr(error, "inner_exception", error))
-                    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-                    return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
-            if result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY:
-                on_failure(frame.f_code, f"it needed more than {_SETTINGS['recompile_limit']} graphs")
-            return result
+                    failure = _failure(error)
+                on_failure(frame.f_code, failure)
+            strategy = FrameExecStrategy(FrameAction.SKIP, failure.callees)
+            return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
 
     context.callback.__class__ = Callback
-    return context
+    return context(function)
 
 
-def stop_capturing(code: CodeType) -> None:
-    """It keeps the graphs that it has, and the functions that it calls are still captured."""
-    eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
+def _failure(error: Exception) -> Failure:
+    """An op that fails on fake tensors is mostly the user's error, which should not wait for further captures."""
+    cause = describe(getattr(error, "inner_exception", error)).strip().splitlines()[0]
+    return Failure(cause, FrameAction.SKIP if isinstance(error, TorchRuntimeError) else FrameAction.DEFAULT)

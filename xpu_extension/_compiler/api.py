@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import torch
 from torch import nn
 
+from .._compat.torch_backends import offer_backend
 from .forward import STORED_NAME, CompiledFunction, install, uninstall
 
 if TYPE_CHECKING:
@@ -15,14 +18,33 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", bound=Callable[..., Any])
 
+_WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
+
+offer_backend("open_triton", f"{__package__}.capture:open_triton")
+
 
 def _entry_points(module: nn.Module) -> Iterator[nn.Module]:
-    """A container has no forward, and a wrapper's `generate` calls the model inside it."""
-    if type(module).forward is nn.Module.forward and "forward" not in module.__dict__:
+    """A container has no forward, and a wrapper's `generate` calls the model inside it. TorchScript has no Python."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return
+    if isinstance(module, _WRAPPERS) or (type(module).forward is nn.Module.forward and "forward" not in vars(module)):
         for child in module.children():
             yield from _entry_points(child)
     else:
         yield from [one for one in module.modules() if one is module or hasattr(type(one), "generate")]
+
+
+def _compiled_function(model: object) -> CompiledFunction | None:
+    """The one that a function or a method is, if any."""
+    if not callable(model) or inspect.isclass(model):
+        given = f"the class {model.__name__}" if inspect.isclass(model) else type(model).__name__
+        raise TypeError(f"model must be a torch.nn.Module or a function, not {given}")
+    function = model.__func__ if inspect.ismethod(model) else model
+    return function if isinstance(function, CompiledFunction) else None
+
+
+def _original(model: Any, compiled: CompiledFunction) -> Any:
+    return compiled.function if model is compiled else MethodType(compiled.function, model.__self__)
 
 
 def compile(model: T) -> T:
@@ -34,9 +56,8 @@ def compile(model: T) -> T:
         for module in _entry_points(model):
             install(module)
         return model
-    if not callable(model) or inspect.isclass(model):
-        raise TypeError(f"model must be a torch.nn.Module or a function, not {_described(model)}")
-    return cast(T, CompiledFunction(model.function if isinstance(model, CompiledFunction) else model))
+    compiled = _compiled_function(model)
+    return cast(T, CompiledFunction(_original(model, compiled) if compiled else model))
 
 
 def uncompile(model: T) -> T:
@@ -44,26 +65,19 @@ def uncompile(model: T) -> T:
     if isinstance(model, nn.Module):
         for module in model.modules():
             uninstall(module)
-    elif isinstance(model, CompiledFunction):
-        model.is_on = False
-        return cast(T, model.function)
-    elif not callable(model) or inspect.isclass(model):
-        raise TypeError(f"model must be a torch.nn.Module or a function, not {_described(model)}")
+    elif compiled := _compiled_function(model):
+        compiled.is_on, compiled.captured = False, None
+        return _original(model, compiled)
     return model
 
 
 def explain(model: Callable[..., Any]) -> Explanation:
     """What `compile` has made of the model so far: its graphs and kernels, and what was not fused and why."""
+    found: list[Any]
+    if isinstance(model, nn.Module):
+        found = [vars(module).get(STORED_NAME) for module in model.modules()]
+    else:
+        found = [_compiled_function(model)]
     from .explanation import Explanation
 
-    if isinstance(model, nn.Module):
-        found = [module.__dict__[STORED_NAME] for module in model.modules() if STORED_NAME in module.__dict__]
-    elif callable(model) and not inspect.isclass(model):
-        found = [one for one in (getattr(model, "__func__", model),) if isinstance(one, CompiledFunction) and one.is_on]
-    else:
-        raise TypeError(f"model must be a torch.nn.Module or a function, not {_described(model)}")
-    return Explanation.of([one.captured for one in found])
-
-
-def _described(value: object) -> str:
-    return f"the class {value.__name__}" if inspect.isclass(value) else type(value).__name__
+    return Explanation.of([one.captured for one in found if one and one.is_on])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,9 +16,8 @@ from .._compat.torch_api import hide_from_dynamo
 from .._custom_ops.dropout_mask import dropout_mask
 from .._runtime import blocks
 from .decompositions import DECOMPOSITIONS, share_seeds
-from .graph import CompiledGraph
+from .graph import CompiledGraph, count_fallback
 from .lowering.rules import RULES
-from .planning import GRAPH
 from .rewrites import rewritten
 from .saving import save_copies_of_changed_inputs, save_sources_of_extrema
 
@@ -32,8 +33,12 @@ _RECOMPUTED = [packet for packet in dict.fromkeys([op.overloadpacket for op in R
 
 
 class _Running(threading.local):
-    captures: dict[Capture, None] | None = None
-    """Those that the compiled model or function now running on this thread has used."""
+    """Of the compiled model or function that is now running on this thread."""
+
+    def __init__(self) -> None:
+        self.captures: dict[Capture, None] | None = None
+        self.failures: dict[CodeType, torch_compiler.Failure] = {}
+        """The frames that could not be captured in this call."""
 
 
 running = _Running()
@@ -75,9 +80,8 @@ class Capture:
     def run(self, *inputs: Any) -> Any:
         if running.captures is not None:
             running.captures[self] = None
-        if self._mutated and self._overlaps(inputs):
-            if (block := blocks.current()).backend is not None:
-                block.unfused[GRAPH, "a changed input overlaps another"] += 1
+        if self._compiled is None or (self._mutated and self._overlaps(inputs)):
+            count_fallback(blocks.current(), "a changed input overlaps another")
             return self._eager(*inputs)
         outputs = self._compiled(*inputs)
         if self._visible is not None and (node := torch_compiler.backward_node_of(outputs)):
@@ -86,15 +90,16 @@ class Capture:
 
     def _overlaps(self, inputs: Sequence[Any]) -> bool:
         """The graph takes changed inputs to be apart from all others, and no guard of Dynamo's says that they are."""
-        storages = [torch_compiler.storage_of(inputs[index]) for index in self._tensors]
+        storages = list(map(torch_compiler.storage_of, map(inputs.__getitem__, self._tensors)))
         if len(set(storages)) == len(storages):
             return False
+        sharing = defaultdict(list)
+        for index, storage in zip(self._tensors, storages, strict=True):
+            sharing[storage].append(index)
         return any(
-            index != other
-            and storage == torch_compiler.storage_of(inputs[index])
-            and _meet(inputs[index], inputs[other])
+            index != other and _meet(inputs[index], inputs[other])
             for index in self._mutated
-            for other, storage in zip(self._tensors, storages, strict=True)
+            for other in sharing[torch_compiler.storage_of(inputs[index])]
         )
 
 

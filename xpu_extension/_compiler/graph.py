@@ -20,7 +20,7 @@ from .._runtime.blocks import Block
 from .._runtime.selection import EVERY_OP
 from ..ops.core.plan import Decline, Plan
 from .checking import checked
-from .pieces import Piece, cut, example_of
+from .pieces import Piece, cut, example_of, results_of
 from .planning import GRAPH, Planned, plan_piece
 
 Values = dict[Node, Any]
@@ -29,7 +29,12 @@ observers: list[Callable[[Piece, list[Any]], None]] = []
 """Each is told of every piece that runs, with its inputs."""
 
 
-def _last_uses(steps: Sequence[Iterable[Node]], kept: Iterable[Node]) -> list[list[Node]]:
+def count_fallback(block: Block, reason: str) -> None:
+    if block.backend is not None:
+        block.unfused[GRAPH, reason] += 1
+
+
+def _last_uses(steps: Sequence[Iterable[Node]], kept: Iterable[Any]) -> list[list[Node]]:
     """For each step, those of its sources that no later one needs."""
     seen, freed = set(kept), []
     for sources in reversed(steps):
@@ -59,7 +64,7 @@ def _as_promised(value: Any, example: Any, sizes: Sizes) -> Any:
 
 class PieceRunner:
     def __init__(self, piece: Piece) -> None:
-        self.piece = piece
+        self.piece, self._device_type = piece, piece.place.type
         self.last: Planned | str = "it has not run yet"
         """How it last ran: by that plan, or op by op for that reason."""
         self._runners: dict[tuple[Any, ...], GraphRunner] = {}
@@ -87,20 +92,22 @@ class PieceRunner:
         if block.backend is not None:
             for outcome, count in planned.counts.items():
                 block.unfused[outcome] += count
+        if len(results) == len(planned.outputs) and not block.checker:
+            return results
         return [results[output.start] if type(output) is slice else output for output in planned.outputs]
 
     def _launcher(self, block: Block) -> Launcher | str:
         """Or the reason why there is none."""
-        device_type = self.piece.place.type
         if block.backend is None and not blocks.is_default(block):
             return "turned off"
-        if device_type == "cpu" and (block.backend is None or not block.backend.interpreted or block.budget):
-            return 'on the CPU, outside a device="cpu" block'
         try:
-            return launcher_for(choose_backend(device_type), block.strict)
+            backend = choose_backend(self._device_type)
         except Unavailable as cause:
             warn_once(cause.consequence)
             return "no usable device"
+        if backend.interpreted and (block.backend is not backend or block.budget):
+            return 'on the CPU, outside a device="cpu" block'
+        return launcher_for(backend, block.strict)
 
     def _planner(self, key: tuple[Any, ...]) -> GraphPlanner:
         _, selection, _, checks, strict = key
@@ -126,8 +133,7 @@ class PieceRunner:
 
     def _op_by_op(self, inputs: list[Any], block: Block, reason: str) -> list[Any]:
         self.last, piece = reason, self.piece
-        if block.backend is not None:
-            block.unfused[GRAPH, reason] += 1
+        count_fallback(block, reason)
         examples = [example_of(node) for node in piece.inputs]
         sizes = Sizes(examples, inputs)
         values = {
@@ -143,6 +149,20 @@ class PieceRunner:
         return [values[node] for node in piece.outputs]
 
 
+def _picker(known: Sequence[Any], wanted: Iterable[Any]) -> Callable[[list[Any]], Sequence[Any]]:
+    """From the values of the known nodes to those of the wanted ones, with no loop in Python."""
+    places = {node: place for place, node in enumerate(known)}
+    picked = [places[node] for node in wanted]
+    if len(picked) > 1:
+        return operator.itemgetter(*picked)
+    return operator.itemgetter(slice(picked[0], picked[0] + 1) if picked else slice(0))
+
+
+def _node_runner(node: Node) -> Callable[[list[Any]], Sequence[Any]]:
+    sources = node.all_input_nodes
+    return lambda inputs: [_run_node(node, dict(zip(sources, inputs, strict=True)))]
+
+
 class CompiledGraph:
     """What AOTAutograd calls, with a list of inputs that is ours to empty."""
 
@@ -150,24 +170,33 @@ class CompiledGraph:
         """The graph's results from number `visible` on are saved for the backward pass."""
         graph, self.role = module.graph, role
         self.parts = [PieceRunner(part) if isinstance(part, Piece) else part for part in cut(graph, visible)]
-        self._inputs, self._output = graph.find_nodes(op="placeholder"), graph.output_node()
-        attributes = graph.find_nodes(op="get_attr")
-        self._constants = {node: operator.attrgetter(node.target)(module) for node in attributes}
-        sources = [part.piece.inputs if isinstance(part, PieceRunner) else part.all_input_nodes for part in self.parts]
-        self._freed = _last_uses(sources, self._output.all_input_nodes)
+        returned = results_of(graph)
+        constants = {node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
+        constants |= {place: one for place, one in enumerate(returned) if not isinstance(one, Node)}
+        results = [one if isinstance(one, Node) else place for place, one in enumerate(returned)]
+        self._constants = list(constants.values())
+
+        parts = [
+            (_node_runner(part), part.all_input_nodes, [part])
+            if isinstance(part, Node)
+            else (part, part.piece.inputs, part.piece.outputs)
+            for part in self.parts
+        ]
+        alive = [*graph.find_nodes(op="placeholder"), *constants]
+        self._steps = []
+        """What to run, and what picks its inputs and the values that outlive it."""
+        for (run, sources, outputs), freed in zip(parts, _last_uses([part[1] for part in parts], results), strict=True):
+            dead = set(freed)
+            kept = [node for node in alive if node not in dead]
+            self._steps.append((run, _picker(alive, sources), _picker(alive, kept)))
+            alive = [*kept, *outputs]
+        self._results = _picker(alive, results)
 
     @hide_from_dynamo
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        values = [*inputs, *self._constants]
         inputs.clear()
-        for part, freed in zip(self.parts, self._freed, strict=True):
-            if isinstance(part, Node):
-                values[part] = _run_node(part, values)
-                given = None
-            else:
-                given = [values[node] for node in part.piece.inputs]
-            for node in freed:
-                del values[node]
-            if given is not None:
-                values.update(zip(part.piece.outputs, part(given), strict=True))  # type: ignore[union-attr, operator]
-        return [values[node] if type(node) is Node else node for node in self._output.args[0]]  # type: ignore[union-attr]
+        for run, sources, kept in self._steps:
+            given, values = list(sources(values)), list(kept(values))
+            values += run(given)
+        return list(self._results(values))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,10 +83,15 @@ def _piece(nodes: Sequence[Node], binders: dict[Any, Node], saved: Collection[No
     )
 
 
+def results_of(graph: Graph) -> list[Any]:
+    """Nodes, numbers and None."""
+    results: Any = graph.output_node().args[0]
+    return list(results)
+
+
 def cut(graph: Graph, visible: int | None) -> list[Piece | Node]:
     """In order, without the inputs and the output. The graph's results from number `visible` on are saved tensors."""
-    results: Iterable[Any] = graph.output_node().args[0]  # type: ignore[assignment]
-    results = list(results)
+    results = results_of(graph)
     saved = set(results[visible:]) - set(results[:visible]) if visible is not None else set()
     parts: list[Piece | Node] = []
     in_python: set[Node] = set()

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterator
-from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,12 +24,11 @@ from .._compat.torch_api import (
     saved_tensor_hooks,
 )
 from .._runtime import blocks
-from .installation import STORED_NAME, install, slot_of, unbound_forward, uninstall
+from .installation import STORED_NAME, InstanceForward, install, slot_of, uninstall
 
 if TYPE_CHECKING:
     from .program import Program
 
-_OF_A_METHOD = "__wrapped__", "__name__", "__code__", "__self__", "__func__"
 _MOST_PROGRAMS = 32
 """For one context. They differ in the attributes or sizes that the forward read, and each takes a millisecond."""
 
@@ -45,24 +43,15 @@ def _type_of(device: torch.device) -> str:
     return device.type
 
 
-class FusedForward:
+class FusedForward(InstanceForward):
     def __init__(self, module: nn.Module, excluded: tuple[str, ...]) -> None:
-        self.module, self.excluded = weakref.ref(module), excluded  # a cycle would keep a deleted model's memory
+        super().__init__(module)
+        self.excluded = excluded
         self.patterns: list[str] | None = None
         self._programs: dict[tuple[Any, ...], list[Program]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.module(), self.excluded)
-
-    def __getattr__(self, name: str) -> Any:
-        """`inspect`, `torch.export` and libraries that wrap a forward take it for a method."""
-        if name not in _OF_A_METHOD:
-            raise AttributeError(name)
-        module: Any = self.module()
-        original = MethodType(type(module).forward, module)
-        if name == "__func__":
-            return unbound_forward(original.__func__)
-        return original if name == "__wrapped__" else getattr(original, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
