@@ -13,7 +13,6 @@ from torch.fx import Node
 from .._base.errors import describe
 from .._compat.torch_api import is_overload
 from .._compat.torch_symbols import Sizes
-from .._compat.triton_api import compile_side_by_side
 from .._runtime.backend import describe_device
 from .._runtime.report import Outcome
 from .._runtime.selection import EVERY_OP, Selection
@@ -159,6 +158,8 @@ def plan_piece(
         lowering = Lowering(piece, described, sizes, lambda node: node not in unfused)
         plan, planned, owners, failed = _plan(lowering, inputs, checks)
         if device is None and piece.place.type != "cpu":
+            from .._compat.triton_api import compile_side_by_side  # a graph also runs without Triton
+
             errors = compile_side_by_side([split(launch)[0] for launch in plan.launches], piece.place.index)
             failed |= {nodes: error for nodes, error in zip(owners, errors, strict=True) if error}
         if not failed:
