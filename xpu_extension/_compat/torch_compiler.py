@@ -14,7 +14,7 @@ import torch._dynamo
 import torch._functorch.config
 from torch._decomp import get_decompositions
 from torch._dispatch.python import no_python_dispatcher
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, output_graph
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
@@ -156,14 +156,17 @@ def backward_node_of(outputs: Sequence[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Fake tensors log the error of an invalid call, which the user is about to get from the real one."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
+def _our_settings() -> Iterator[None]:
+    """No other thread captures meanwhile, so no other sees them."""
+    with (
+        convert_frame.compile_lock,
+        torch._dynamo.config.patch(_SETTINGS),
+        # For these Dynamo would log a page, capture the frame again, and skip it without telling us.
+        mock.patch.object(output_graph, "exceptions_allowed_to_be_fallback", ()),
+        # Fake tensors log the error of an invalid call, which the user is about to get from the real one.
+        mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+    ):
         yield
-    finally:
-        logger.disabled = was_disabled
 
 
 def is_fx_tracing() -> bool:
@@ -198,7 +201,7 @@ def optimized(
         def __call__(self, frame: Any, *arguments: Any) -> Any:  # type: ignore[override]
             if (failure := given_up.get(frame.f_code)) is None:
                 try:
-                    with convert_frame.compile_lock, torch._dynamo.config.patch(_SETTINGS), _silenced():
+                    with _our_settings():
                         result = super().__call__(frame, *arguments)
                     if result.frame_exec_strategy.cur_action != FrameAction.RUN_ONLY:
                         return result
