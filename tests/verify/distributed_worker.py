@@ -7,16 +7,18 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.verify.compiler.against_eager import Gated, fusing
 from tests.verify.fusion.compare import assert_close, fused_ops, with_fused_copy
 from tests.verify.fusion.modules import Layer, rows
 from tests.verify.small_model import EVERYTHING, assert_served, build
-from xpu_extension import disable, enable, use_open_triton
+from xpu_extension import compile, disable, enable, use_open_triton
 
 STEPS = 2
 
@@ -111,6 +113,47 @@ def hits_of_fused(parallelize, mesh, device):
     return dict(report.hits)
 
 
+def compiled_inside_ddp(model, mesh, compile):
+    return DistributedDataParallel(compile(model), bucket_cap_mb=1e-4)
+
+
+def compiled_around_ddp(model, mesh, compile):
+    return compile(DistributedDataParallel(model, bucket_cap_mb=1e-4, gradient_as_bucket_view=True))
+
+
+def compiled_fsdp2(model, mesh, compile):
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return compile(model)
+
+
+def hits_of_compiled(parallelize, mesh, device):
+    """The same for a compiled model. DDP rebuilds its buckets after the first step."""
+
+    def train(compile):
+        torch.manual_seed(0)
+        model = parallelize(nn.Sequential(Gated(), Gated()).to(device), mesh, compile)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+        torch.manual_seed(dist.get_rank())
+        for _ in range(STEPS + 1):
+            optimizer.zero_grad()
+            model(3 * torch.randn(4, 8, device=device)).square().mean().backward()
+            optimizer.step()
+        return [whole(tensor) for parameter in model.parameters() for tensor in (parameter, parameter.grad)]
+
+    with fusing(device) as report:
+        ours = train(compile)
+    torch.testing.assert_close(ours, train(lambda model: model))
+    return dict(report.hits)
+
+
+SCHEMES = {
+    hits_under: (ddp, fsdp2, tensor_parallel),
+    hits_of_fused: (fused_ddp, fused_fsdp2),
+    hits_of_compiled: (compiled_inside_ddp, compiled_around_ddp, compiled_fsdp2),
+}
+
+
 def main(device_type, folder):
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cpu") if device_type == "cpu" else torch.device(device_type, rank)
@@ -119,7 +162,7 @@ def main(device_type, folder):
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
     mesh = init_device_mesh(device_type, (ranks,))
-    for run, schemes in ((hits_under, (ddp, fsdp2, tensor_parallel)), (hits_of_fused, (fused_ddp, fused_fsdp2))):
+    for run, schemes in SCHEMES.items():
         for parallelize in schemes:
             hits = run(parallelize, mesh, device)
             Path(folder, f"{parallelize.__name__}-{rank}.json").write_text(json.dumps(hits))

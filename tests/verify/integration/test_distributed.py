@@ -41,3 +41,7 @@ def test_every_rank_matches_native_and_is_served(device, tmp_path):
         for rank in range(ranks):
             hits = json.loads((tmp_path / f"{scheme}-{rank}.json").read_text())
             assert hits["fused_norm_backward"] == hits["fused_activation_backward"] == STEPS, (scheme, rank)
+    for scheme in ("compiled_inside_ddp", "compiled_around_ddp", "compiled_fsdp2"):
+        for rank in range(ranks):
+            hits = json.loads((tmp_path / f"{scheme}-{rank}.json").read_text())
+            assert hits["fused_group"] >= 4 * (STEPS + 1), (scheme, rank)  # each layer, in both passes

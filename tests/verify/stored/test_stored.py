@@ -1,4 +1,4 @@
-"""What the first release stored still loads. The files in version_1 were written by it, so never make them anew."""
+"""What a release stored still loads. The files in each version's folder were written by it, so never make them anew."""
 
 import json
 import pickle
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import xpu_extension
+from tests.verify.compiler.against_eager import fusing
 from tests.verify.fusion.compare import fused_ops
 from tests.verify.fusion.modules import rms
 from xpu_extension import extend
@@ -19,8 +20,8 @@ HITS, FALLBACKS = {"add.Tensor": 2}, {("add.Tensor", "empty tensor"): 1}
 
 @pytest.fixture(params=["as stored", "stored again"])
 def load(request):
-    def load(name):
-        loaded = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    def load(name, version=1):
+        loaded = pickle.loads((FOLDER.with_name(f"version_{version}") / f"{name}.pickle").read_bytes())
         return loaded if request.param == "as stored" else pickle.loads(pickle.dumps(loaded))
 
     return load
@@ -64,6 +65,15 @@ def test_a_fused_model(load, device):
         y = model(x)
     torch.testing.assert_close(y, F.group_norm(rms(x) * torch.arange(4, device=device), 2))
     assert report.hits == {"fused_norm": 1, "channels_last_norm": 1}
+
+
+def test_a_compiled_model_and_function(load, device):
+    model, function = load("compiled", version=2)
+    x = torch.randn(3, 4, device=device)
+    with torch.no_grad(), fusing(device) as report:
+        y = function(model.to(device)(x))
+    torch.testing.assert_close(y, F.silu(rms(x) * torch.arange(4, device=device)))
+    assert report.hits["compiled_graph"] == 2
 
 
 def test_a_module_that_holds_the_function(load):
