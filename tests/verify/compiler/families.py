@@ -7,7 +7,6 @@ A family is a model type of transformers, or "timm/" and a module of timm. Witho
 
 import argparse
 import copy
-import inspect
 import time
 import warnings
 from collections import Counter
@@ -113,8 +112,7 @@ def from_timm(family):
             continue
         if count < least or "img_size" in cut:
             options, least = options | cut, count
-    argument = list(inspect.signature(build().forward).parameters)[0] if least <= MOST_PARAMETERS else "x"
-    return build, {argument: torch.randn(BATCH, 3, SIDE, SIDE)}
+    return build, {"x": torch.randn(BATCH, 3, SIDE, SIDE)}
 
 
 def tiny(family, device):
@@ -138,8 +136,8 @@ def results(model, inputs):
     """The loss and the logits, the gradients, and the buffers, each as one vector."""
     output = model(**inputs)
     outputs = [one for one in tree_leaves(output) if isinstance(one, torch.Tensor) and one.requires_grad][:2]
-    gradients = torch.autograd.grad(outputs[0].sin().sum(), list(model.parameters()), allow_unused=True)
-    gradients = [torch.zeros_like(weight) if one is None else one for one, weight in zip(gradients, model.parameters())]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(outputs[0].sin().sum(), weights, materialize_grads=True)
     parts = [*[[one] for one in outputs], gradients, [*model.buffers(), outputs[0].new_ones(1)]]
     return [torch.cat([one.detach().flatten().double().nan_to_num(1e6, 1, -1) for one in part]) for part in parts]
 

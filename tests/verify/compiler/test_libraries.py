@@ -194,7 +194,7 @@ def test_dump_writes_a_scripts_kernels(tmp_path, capsys, monkeypatch):
     assert "tanh" in bodies[0].read_text() and "registers" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("family", ["llama", "timm/mlp_mixer"])
+@pytest.mark.parametrize("family", ["llama", "timm/vision_transformer"])
 def test_a_family_of_models(family, device):
     families = pytest.importorskip("tests.verify.compiler.families")
     with families.exact_convolutions():
