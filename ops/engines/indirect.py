@@ -264,13 +264,15 @@ def map_indirect(
     else:
         tile = element_tile(columns if rows > 1 else _LONG, shared, table is tensors[0])
 
+    across = batches * cdiv(columns, tile.columns)
+    tile = tile._replace(rows=plan.device.coarsened(tile.rows, tile.columns, lambda side: across * cdiv(rows, side)))
     targets = tuple([_access(out, shape, axes, vector) for out in outs])
     paired = write is add and len(outs) == 1 and target.dtype in HALVES and target.aligned
     paired = paired and not (whole_rows and _in_whole_pairs(tensors[0], shape, axes[2]))
     reach = max(math.prod(shape), sum([lookup.size * lookup.stride for lookup in lookups]))
     plan.launch(
         indirect_map,
-        batches * cdiv(rows, tile.rows) * cdiv(columns, tile.columns),
+        across * cdiv(rows, tile.rows),
         outs=targets,
         sources=tuple([_access(source, shape, axes, vector) for source in sources]),
         batches=integer(batches) if axes[0] else None,

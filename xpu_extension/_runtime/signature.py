@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._compat.torch_api import has_names, overload_of, schema_of, view_flags_reader
+from .._compat.torch_api import has_names, overload_of, schema_of, takes_numbers_as_tensors, view_flags_reader
 from ..ops.core.plan import VECTOR_BYTES, Decline, Device, Plan, Scalar, Tensor, Unsupported, number_dtype
 from ..ops.core.registry import Op
 from .backend import describe_device
@@ -76,6 +76,13 @@ class Signature:
         """The reverse of `complete`."""
         count = len(values) - len(self._keywords)
         return values[:count], dict(zip(self._keywords, values[count:], strict=True))
+
+    def callable_with(self, values: Sequence[Any]) -> Any:
+        """The overload, or its packet if a number stands for a tensor: few overloads take that from Python."""
+        pairs = zip(self.roles, values, strict=True)
+        has_number = any([role is Role.TENSOR and isinstance(value, int | float | complex) for role, value in pairs])
+        takes_it = not has_number or takes_numbers_as_tensors(self.overload)
+        return self.overload if takes_it else self.overload.overloadpacket
 
     def inputs(self, values: Sequence[Any]) -> list[Input]:
         """The tensors and run-time scalars of a call. A plan's slots number them in this order."""

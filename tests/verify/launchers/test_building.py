@@ -45,7 +45,7 @@ def test_a_kernel_that_fails_to_build_warns_once_and_falls_back(device):
         from xpu_extension import StrictError, use_open_triton
 
         # The interpreter compiles nothing, so there the step that prepares a launch fails instead.
-        builder = "xpu_extension._launchers.replay.split" if device == "cpu" else "triton.compile"
+        builder = "xpu_extension._launchers.replay.schedule" if device == "cpu" else "triton.compile"
         inputs = [torch.ones(size, device=device) for size in (8, 8, 9)]
         with mock.patch(builder, side_effect=RuntimeError("out of registers")):
             with warnings.catch_warnings(record=True) as caught, use_open_triton(device=device) as report:

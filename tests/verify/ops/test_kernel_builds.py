@@ -58,8 +58,9 @@ def test_kernel_compiles_and_fits(kernel, name):
 
 
 @pytest.mark.parametrize("case", [case for case in BENCHMARKS if case.group == "core"], ids=lambda case: case.name)
-def test_the_first_launch_loads_whole_vectors(case):
-    ptx = compile_variant(variants_of(case.ours, case.make("meta"))[0], SM_90).asm["ptx"]
+def test_the_first_launch_that_loads_takes_whole_vectors(case):
+    texts = (compile_variant(variant, SM_90).asm["ptx"] for variant in variants_of(case.ours, case.make("meta")))
+    ptx = next(text for text in texts if re.search(r"ld\.global|cp\.async", text))
     assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\S* .*0x10", ptx)
 
 

@@ -18,8 +18,8 @@ def test_a_new_op_needs_an_entry(names):
 
 
 def test_a_removed_op_loses_its_entry():
-    assert "`neg`" in table(OPS.values())
-    assert "`neg`" not in table([op for op in OPS.values() if op.overload != "neg"])
+    assert "`roll`" in table(OPS.values())
+    assert "`roll`" not in table([op for op in OPS.values() if op.overload != "roll"])
 
 
 def test_an_overload_has_one_planner():

@@ -65,7 +65,8 @@ class Checker:
         if known := self.findings.mismatches.get(key):
             known.calls += 1
             return
-        program = reproduction(str(signature.overload), *signature.spread(values), device_type, op.registered_by)
+        name = str(signature.callable_with(values))
+        program = reproduction(name, *signature.spread(values), device_type, op.registered_by)
         mismatch = self.findings.mismatches[key] = Mismatch(*key, error, program)
         warn_once(f"check failed for {mismatch}", ("mismatch", op))
 
@@ -110,7 +111,7 @@ def _compare(signature: Signature, before: Sequence[Any], after: Sequence[Any], 
         """The results, then the arguments as the call left them."""
         values = _copied(before, change)
         args, kwargs = signature.spread(values)
-        return _leaves([signature.overload(*args, **kwargs), values])
+        return _leaves([signature.callable_with(values)(*args, **kwargs), values])
 
     @functools.cache
     def references() -> list[list[Any]]:
