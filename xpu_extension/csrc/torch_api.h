@@ -98,7 +98,7 @@ inline at::Tensor view_of(const at::Tensor& base, c10::ScalarType dtype, c10::In
   TORCH_CHECK(start >= 0 && at::detail::computeStorageNbytes(shape, strides, itemsize, start / itemsize) <=
                                 base.storage().nbytes(),
               "xpu_extension: a plan's view is out of bounds");
-  auto view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage()),
+  auto view = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(base.storage()),
                                                        c10::DispatchKeySet(base.options().computeDispatchKey()),
                                                        c10::scalarTypeToTypeMeta(dtype));
   view.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, start / itemsize);
