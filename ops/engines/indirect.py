@@ -213,9 +213,9 @@ def row_tile(columns: int, itemsize: int, band: int) -> Tile:
     """For an index to each row. `band` is the columns of a table that the cache can keep, or 0 if that is no use."""
     area = 128 * 4 * VECTOR_BYTES // max(itemsize, 2)  # four vectors a thread make up for the wait for the index
     if band:
-        return Tile(area // band, band, 128, banded=True, streams=True)
+        return Tile(max(1, area // 2 // band), band, 128, banded=True, streams=True)
     width = min(power_of_two(columns), area if columns >= 16 * area else area // 16)
-    return Tile(min(area // width, 512), width, 128)
+    return Tile(min(area // width, 128 if width * itemsize >= VECTOR_BYTES else 512), width, 128)
 
 
 @cached
@@ -225,10 +225,9 @@ def element_tile(columns: int, shared: bool, written: bool) -> Tile:
     return Tile((8 if written else 16) if shared else 512 // width, width, 128)
 
 
-def _band(device: Device, table: Indexed, rows: int, columns: int, written: bool) -> int:
+def _band(device: Device, table: Indexed, rows: int, columns: int) -> int:
     """A random row of a table that outgrows the cache comes from memory each time, unless it is taken in bands."""
-    # Each half of a large cache keeps its own copy of what is read, but not of what is updated.
-    cache = device.multiprocessors * (200 if written else 100) * 1024
+    cache = device.multiprocessors * 100 * 1024  # each half of a large cache keeps its own copy
     entries, itemsize = math.prod([lookup.size for lookup in table.lookups]), table.tensor.dtype.itemsize
     if rows < 3 * entries or columns * itemsize % 32 or not 128 <= 2 * cache / entries < columns * itemsize:
         return 0
@@ -259,7 +258,7 @@ def map_indirect(
 
     target, table = tensors[0].tensor, next((item for item in tensors if item.lookups), None)
     if whole_rows:
-        band = _band(plan.device, table, rows, columns, table is tensors[0]) if table else 0
+        band = _band(plan.device, table, rows, columns) if table else 0
         tile = row_tile(columns, target.dtype.itemsize, band)
     else:
         tile = element_tile(columns if rows > 1 else _LONG, shared, table is tensors[0])

@@ -166,6 +166,7 @@ def join_chunks(
 @cached
 def chunk_tile(width: int, vector: int) -> ChunkTile:
     """A warp to a program, so that even a few thousand rows spread over the device."""
+    vector = min(vector, 4)
     columns = min(power_of_two(width), 32 * vector)
     return ChunkTile(32 * min(vector, columns) // columns, columns, 8, 32, 32)
 

@@ -77,9 +77,9 @@ def realign_rows(target: tl.tuple, source: tl.tuple, across: tl.tensor, TILE: tl
 
 
 def realign_tile(vectors: int) -> Tile:
-    """Four vectors a thread, in runs as long as leave few threads idle at the end of a row."""
-    run = 512 if vectors >= 2048 else 128 if vectors >= 384 else 32
-    return Tile(512 // run, run, 128)
+    """Two vectors a thread, in runs as long as leave few threads idle at the end of a row."""
+    run = 256 if vectors >= 1024 else 128 if vectors >= 96 else 32
+    return Tile(256 // run, run, 128)
 
 
 def realign(plan: Plan, target: Tensor, source: Tensor) -> None:

@@ -59,4 +59,5 @@ def mish_backward(EXP: tl.constexpr, grad: tl.tensor, x: tl.tensor) -> tl.tensor
     e = EXP(tl.minimum(x, 20.0))
     n = e * (e + 2)
     inverse = 1 / (n + 2)
-    return grad * (inverse * (n + x * tl.where(x > 20, 0, 4 * inverse * (n - e))))
+    ratio = tl.where(n > 2, 1 - 2 * inverse, n * inverse)
+    return grad * (ratio + x * tl.where(x > 20, 0, 4 * inverse * (inverse * (n - e))))

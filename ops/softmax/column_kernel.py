@@ -70,8 +70,8 @@ class MapTile(NamedTuple):
 
 
 def map_tile(operands: int) -> MapTile:
-    """One wave of programs sweeps back through memory, and so meets what the reduction has left in cache."""
-    return MapTile(256, 4 // operands, 3, 4)
+    """The programs sweep back through memory, and so meet what the reduction has left in cache."""
+    return MapTile(256, 8 // operands, 1, 16)
 
 
 @cached

@@ -143,6 +143,16 @@ def error_of(call, args):
     return None
 
 
+def repeatable_arguments(case, device):
+    """With atomics, floats become -1, 0 and 1, whose sums are exact in any order."""
+    args = case.build(device)
+    for arg in args if case.atomics else ():
+        if isinstance(arg, torch.Tensor) and arg.is_floating_point():
+            flat = torch.empty(0, dtype=arg.dtype, device=arg.device).set_(arg.untyped_storage())
+            flat.sign_()
+    return args
+
+
 def assert_identical(ours, native):
     """Equal bit for bit, the sign of zero included. Any NaN equals any other."""
     for index, (our, their) in enumerate(zip(_tensors(ours), _tensors(native), strict=True)):

@@ -127,6 +127,10 @@ def group_tile(channels: int, spatial_size: int, itemsize: int, operands: int) -
     load = vector_within(spatial_size, vector) if spatial_size % vector_within(spatial_size, vector) == 0 else 1
     if spatial_size > 16 and (load < vector or (spatial_size < columns * 7 // 8 and spatial_size > 16 * vector)):
         return _subtiled(channels, spatial_size, load, operands)
+    if itemsize == 2 and channels >= 4 and 512 <= columns <= 1024:
+        # In subtiles a channel takes at most a warp, so its sums need no barrier.
+        threads, lanes = min(512, max(128, elements * operands // 64)), columns * operands // 8
+        return GroupTile(1, channels, lanes, threads, cdiv(spatial_size, lanes))
     # Channels narrower than a warp's load, and odd ones, are read in short loads that take more registers.
     per_thread = 4 * vector // operands if columns >= 32 * vector and spatial_size % vector == 0 else vector
     threads = min(512, max(32 if per_thread > vector or spatial_size % vector else 128, elements // per_thread))

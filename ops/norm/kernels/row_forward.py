@@ -108,6 +108,8 @@ def forward_tile(
     if has_epilogue and itemsize == 2 and 768 < width <= 4096 and width % vector == 0:
         # Drawing the mask takes long enough to leave the memory idle, unless other loads are under way.
         return tile._replace(rows=2) if width <= 1024 else tile.prefetching(device, 512 // threads, width, 2 * itemsize)
+    if has_epilogue and itemsize == 4 and 512 < width < 1024:
+        return RowTile(2, columns, 128)
     if peeled > 1 or (24576 < width * itemsize <= 32768 and not has_epilogue):
         # Unaligned parameters are slow to load, and a program this large is alone on its multiprocessor.
         return tile.prefetching(device, max(1, 256 // threads), width, itemsize)

@@ -110,6 +110,8 @@ def wide_tile(device: Device, x: Tensor, width: int) -> WideTile | None:
     """None where two launches cost no more: on an input that stays in cache."""
     if x.numel * x.dtype.itemsize < 2**17 * device.multiprocessors or x.dtype == torch.float64:
         return None
+    if x.dtype.itemsize == 4 and width <= 32 * 256 * x.vector:
+        return WideTile(8, 256)
     return WideTile(4, 128) if width <= 32 * 128 * x.vector else WideTile(4, 256)
 
 

@@ -128,7 +128,7 @@ def test_norm_multiply_dropout_is_right_in_the_first_and_last_rows(block, device
     x.uniform_(1, 3)
     weight, bias = torch.empty_like(x[0]).uniform_(-1, 1), torch.empty_like(x[0]).uniform_(3, 4)
     seed = torch.tensor([7], device=device)
-    with block(strict=True) as report:
+    with block(strict=True, exclude="index") as report:
         y, mean, rstd, mask = ops.norm_multiply_dropout(x, x, weight, bias, seed, 1e-5, ratio, x.dtype)
         y = y[ends]
         gradients = ops.norm_multiply_dropout_backward(

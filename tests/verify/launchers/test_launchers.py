@@ -10,7 +10,7 @@ import torch
 
 from tests.launchers import NAMES, InterpreterDriver, new_launcher, shared_launcher, using
 from tests.verify import op_rows, workload
-from tests.verify.compare import assert_identical, default_dtype, each
+from tests.verify.compare import assert_identical, default_dtype, each, repeatable_arguments
 from tests.verify.inputs import replicate
 from xpu_extension._dispatch import api
 from xpu_extension._runtime.selection import Selection
@@ -30,7 +30,7 @@ def plan_count(launcher):
 def test_bits_and_counts_are_identical(case, block, device):
     if device.type == "cpu" and not case.edge:
         pytest.skip("the edge cases stand for the rest in the interpreter")
-    args, outcomes = case.build(device), []
+    args, outcomes = repeatable_arguments(case, device), []
     for name in NAMES:
         copies = replicate(args)
         torch.manual_seed(1)

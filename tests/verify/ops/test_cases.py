@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.verify.compare import assert_identical, check, each
+from tests.verify.compare import assert_identical, check, each, repeatable_arguments
 from tests.verify.inputs import Input, replicate
 from tests.verify.op_rows import exports, rows
 from xpu_extension import registered_ops, use_open_triton
@@ -32,7 +32,7 @@ def test_matches_native(case, device):
 
 @each(LARGE)
 def test_repeats_exactly_in_little_scratch_memory(case, device):
-    args = case.build(device)
+    args = repeatable_arguments(case, device)
     input_bytes = max(arg.nbytes for arg in args if isinstance(arg, torch.Tensor))
     results = []
     for copies in (replicate(args), replicate(args)):
@@ -41,8 +41,7 @@ def test_repeats_exactly_in_little_scratch_memory(case, device):
             results.append(case.call(*copies))
         scratch_bytes = torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated()
         assert scratch_bytes <= max(0.05 * input_bytes, 16 * 2**20)
-    if not case.atomics:
-        assert_identical(*results)
+    assert_identical(*results)
 
 
 def test_every_registered_op_has_a_case():

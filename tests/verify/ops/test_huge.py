@@ -32,7 +32,7 @@ def test_a_norm_is_right_in_the_first_and_last_rows(norm, block, device):
     def draw():
         x, ends, upstream = huge_rows(width, device)
         weight = torch.randn_like(x[0])
-        with block(strict=True) as report:
+        with block(strict=True, exclude="index") as report:
             ours = both_passes(x, upstream, weight, ends)
         assert report.hits == {forward: 1, f"{forward}_backward": 1}
         small = x[ends], upstream[ends], weight

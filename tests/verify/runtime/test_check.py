@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import triton
 
-from tests.verify.compare import assert_identical, each
+from tests.verify.compare import assert_identical, each, repeatable_arguments
 from tests.verify.inputs import replicate
 from tests.verify.op_rows import sample
 from xpu_extension import extend
@@ -78,7 +78,7 @@ def test_each_kind_of_mismatch(overload, kernel, call, error, block, device):
 
 @each(sample(7, lambda case: not case.gpu))
 def test_right_kernels_pass_and_give_what_they_give_unchecked(case, block, device):
-    args, results = case.build(device), []
+    args, results = repeatable_arguments(case, device), []
     for check in (False, True):
         torch.manual_seed(1)
         copies = replicate(args)

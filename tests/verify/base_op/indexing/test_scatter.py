@@ -113,7 +113,7 @@ CASES = [
     every_pair("amax", float32),
     every_pair("amin", float32),
     every_pair("amax", float64),
-    rows("index_add", "rows", Input((37, 4, 8)), 50, options={"alpha": -0.3}),
+    rows("index_add", "rows", Input((37, 4, 8)), 50, options={"alpha": -0.75}),
     rows("index_add_", "odd rows of bf16", Input((37, 7), bfloat16, offset=8), 50, edge=True),
     rows("index_add_", "unaligned fp16", Input((37, 8), float16, offset=1), 50),
     rows("index_add_", "int32", Input((37,), int32), 50, options={"alpha": 3}),

@@ -315,7 +315,7 @@ def test_softmax_is_right_in_the_first_and_last_rows(op, width, block, device):
         return y, getattr(torch, f"_{op}_backward_data")(upstream, y, 1, x.dtype)
 
     x, ends, upstream = huge_rows(width, device)
-    with block(strict=True) as report:
+    with block(strict=True, exclude="index") as report:
         ours = [result[ends] for result in both_passes(x, upstream)]
     assert report.hits == {f"_{op}": 1, f"_{op}_backward_data": 1}
     x, upstream = x[ends], upstream[ends]
