@@ -8,7 +8,7 @@ import math
 import torch
 
 from .language import jit, tl
-from .plan import Decline, InRange, Number, Plan, Scalar, Tensor, kind_of, real
+from .plan import Decline, InRange, Number, Plan, Scalar, Tensor, Unsupported, kind_of, real
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -87,3 +87,16 @@ def _limits(from_float: bool, dtype: torch.dtype) -> tuple[float, float]:
         return info.min, min(info.max, 2**63 - 1024)  # the largest double in int64
     # An unsigned type takes negative integers too, and wraps them.
     return info.min or -info.max, info.max
+
+
+def require_movable(plan: Plan, *dtypes: torch.dtype) -> None:
+    """Programs move tensors of any dtype, and PyTorch does inside its own ops, so strict mode lets those pass."""
+    try:
+        plan.device.require_dtypes(*dtypes)
+    except Unsupported as reason:
+        raise Decline(*reason.args) from None
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """Elements move as integers. That keeps a NaN's bits, and one kernel serves several dtypes."""
+    return tensor.retyped(getattr(torch, f"int{8 * tensor.dtype.itemsize}"))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core.dtypes import require_movable
 from ..core.example import Arguments, Example, MainInput
 from ..core.plan import Decline, Plan, Scalar, Tensor, require
 from ..core.strides import broadcast_shape, broadcast_strides
@@ -16,17 +17,9 @@ INDEX_DTYPES = torch.int64, torch.int32
 
 
 def require_on_device(plan: Plan, *tensors: Tensor | Scalar) -> None:
-    """Programs index tensors of any dtype, and PyTorch does inside its own ops, so strict mode lets those pass."""
-    for tensor in tensors:
-        if not isinstance(tensor, Tensor):
-            raise Decline("tensors on different devices")
-        if tensor.dtype not in plan.device.dtypes:
-            raise Decline("complex dtype" if tensor.dtype.is_complex else "unsupported dtype")
-
-
-def as_bits(tensor: Tensor) -> Tensor:
-    """Elements move as integers. That keeps a NaN's bits, and one kernel serves several dtypes."""
-    return tensor.retyped(getattr(torch, f"int{8 * tensor.dtype.itemsize}"))
+    if not all([isinstance(tensor, Tensor) for tensor in tensors]):
+        raise Decline("tensors on different devices")
+    require_movable(plan, *[tensor.dtype for tensor in tensors])
 
 
 def check_bounds(plan: Plan, overload: Any, *arguments: Any, like: Tensor, **keywords: Any) -> None:

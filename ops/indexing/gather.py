@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..core.dtypes import as_bits
 from ..core.plan import Plan, Tensor, contiguous_strides
 from ..core.registry import register
 from ..core.strides import copy_strides, lies_as, result_strides, unsqueezed
@@ -15,7 +16,6 @@ from .arguments import (
     BY_ELEMENT,
     BY_ROW,
     Subscript,
-    as_bits,
     by_element,
     by_slice,
     check_bounds,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..core.dtypes import as_bits
 from ..core.overlap import write_anywhere
 from ..core.plan import Decline, Plan, Scalar, Tensor, require
 from ..core.registry import register
@@ -14,7 +15,7 @@ from ..engines.indirect import map_indirect
 from ..engines.pointwise import identity, map_elements
 from ..engines.scattered_writes import add
 from ..engines.segments import sum_segments
-from .arguments import BY_ROW, Subscript, as_bits, check_bounds, subscript
+from .arguments import BY_ROW, Subscript, check_bounds, subscript
 from .scatter import scalar_source
 
 

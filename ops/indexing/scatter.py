@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..core.dtypes import HALVES, can_cast, compute_type, divide, guard_fits, held_as
+from ..core.dtypes import HALVES, as_bits, can_cast, compute_type, divide, guard_fits, held_as
 from ..core.language import jit, tl
 from ..core.overlap import write_anywhere
 from ..core.plan import Decline, Device, Plan, Scalar, ScalarArgument, Tensor, integer, require
@@ -19,7 +19,7 @@ from ..core.registry import register_with_in_place
 from ..engines.indirect import Indexed, Source, map_indirect
 from ..engines.pointwise import identity, map_elements
 from ..engines.scattered_writes import add, maximum, minimum
-from .arguments import BY_ELEMENT, BY_ROW, as_bits, at_least_1d, by_element, by_slice, check_bounds, require_on_device
+from .arguments import BY_ELEMENT, BY_ROW, at_least_1d, by_element, by_slice, check_bounds, require_on_device
 
 aten = torch.ops.aten
 

@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Sequence
 
-from ..core.dtypes import promote
+from ..core.dtypes import promote, require_movable
 from ..core.plan import Decline, Plan, Tensor, require
 from ..core.registry import register
 from ..core.strides import joined_strides
-from .copy import require_movable
 from .multi_copy import MAX_SLICES, copy_slices, decline_slivers
 
 LARGE_INPUT_BYTES = 2**24

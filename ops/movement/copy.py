@@ -4,31 +4,17 @@ from __future__ import annotations
 
 import torch
 
-from ..core.dtypes import HALVES
+from ..core.dtypes import HALVES, as_bits, require_movable
 from ..core.example import Example
 from ..core.overlap import write_in_place
-from ..core.plan import Decline, Plan, Scalar, Tensor, Unsupported, require
+from ..core.plan import Decline, Plan, Scalar, Tensor, require
 from ..core.registry import register
 from ..core.strides import broadcast_shape
 from ..engines.pointwise import identity, map_elements
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def require_movable(plan: Plan, *dtypes: torch.dtype) -> None:
-    """Programs move tensors of any dtype, and PyTorch does inside its own ops, so strict mode lets those pass."""
-    try:
-        plan.device.require_dtypes(*dtypes)
-    except Unsupported as reason:
-        raise Decline(*reason.args) from None
-
 
 def as_moved(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """Within one dtype elements move as integers. That keeps a NaN's bits, and one kernel serves several dtypes."""
-    if source.dtype != target.dtype:
-        return target, source
-    bits = _BITS[source.dtype.itemsize]
-    return target.retyped(bits), source.retyped(bits)
+    return (as_bits(target), as_bits(source)) if source.dtype == target.dtype else (target, source)
 
 
 def copy_elements(plan: Plan, target: Tensor, source: Tensor) -> None:

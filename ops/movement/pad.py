@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.dtypes import compute_type, guard_fits
+from ..core.dtypes import compute_type, guard_fits, require_movable
 from ..core.example import IMAGES, Arguments, Example, MainInput
 from ..core.language import jit, tl
 from ..core.plan import Decline, Number, Plan, Scalar, Tensor, cached, integer, require
 from ..core.registry import register
 from ..core.strides import copy_strides, suggested_strides
 from ..engines.window import TAKE, WEIGHTED_SUM, Window, gather_windows, require_floats, with_rank
-from .copy import as_moved, copy_elements, require_movable
+from .copy import as_moved, copy_elements
 
 MAX_REPLICAS = 128
 """One thread sums the replicas of a corner. Past this many, PyTorch's atomics take less time."""

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from ..core.addressing import dims_of, operand
+from ..core.dtypes import require_movable
 from ..core.example import Example
 from ..core.plan import Plan, Tensor, contiguous_strides, integer, require
 from ..core.registry import register
 from ..core.strides import joined_strides
-from .copy import as_moved, require_movable
+from .copy import as_moved
 from .multi_copy import copy_slices, decline_slivers, launch_slices
 
 

@@ -7,29 +7,16 @@ from typing import Any
 
 import torch
 
-from ...ops.core.dtypes import can_cast, convert, result_type
-from ...ops.core.language import jit, tl
+from ...ops.core.dtypes import can_cast, result_type
 from ...ops.core.overlap import write_in_place
 from ...ops.core.plan import Number, Plan, Scalar, Tensor, require
 from ...ops.core.strides import broadcast_shape
 from ...ops.engines.pointwise import allocate_result, map_elements
+from ...ops.scalar.halves import rounding_scalars
 from .plans import UserPlan
 
 
 # Unlike its arithmetic, PyTorch's comparisons round a host scalar to half precision.
-@jit
-def _compare_fp16(COMPARE: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return COMPARE(convert(a, tl.float16).to(tl.float32), convert(b, tl.float16).to(tl.float32))
-
-
-@jit
-def _compare_bf16(COMPARE: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return COMPARE(convert(a, tl.bfloat16).to(tl.float32), convert(b, tl.bfloat16).to(tl.float32))
-
-
-_COMPARE_HALVES = {torch.float16: _compare_fp16, torch.bfloat16: _compare_bf16}
-
-
 def elementwise(
     plan: Plan,
     function: Any,
@@ -60,8 +47,8 @@ def elementwise(
     # The logical ops do convert to bool.
     compares = dtype == torch.bool and not (isinstance(plan, UserPlan) and plan.contract.name.startswith("logical_"))
     common = result_type(*typed) if compares else dtype
-    if compares and common in _COMPARE_HALVES and len(sources) == 2 and inner is None:
-        function, inner = _COMPARE_HALVES[common], function
+    if compares and len(sources) == 2 and inner is None:
+        function, inner = rounding_scalars(function, sources, common)
 
     target = operands[0] if in_place else out
     if target is None:
