@@ -12,7 +12,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from .triton_api import LOCK, constant
 from .triton_libdevice import interpretable, patched_libdevice
 
 _SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
+_described: dict[Hashable, Any] = {}
 _plain_binary = interpreter.InterpreterBuilder.binary_op
 # The interpreter patches the language modules that it finds among a function's globals.
 _SEES_LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
@@ -106,9 +107,33 @@ def _patched() -> Iterator[None]:
         # Overflow checks take most of the time, and report nothing outside debug mode.
         builder = interpreter.interpreter_builder
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        scope.set_attr(interpreter, "_get_np_dtype", _numpy_type)
+        scope.set_attr(tl.block_type, "__init__", _start_block_type)
+        scope.set_attr(tl.tensor, "__init__", _start_tensor)
         yield
     finally:
         scope.restore()
+
+
+# Half of the interpreter's time goes into describing the same few types again, so these three remember.
+def _numpy_type(dtype: Any, find: Callable[[Any], Any] = interpreter._get_np_dtype) -> Any:
+    return _described[dtype.name] if dtype.name in _described else _described.setdefault(dtype.name, find(dtype))
+
+
+def _start_block_type(self: Any, element: Any, shape: Any, start: Callable[..., None] = tl.block_type.__init__) -> None:
+    key = element.name, *[getattr(size, "value", size) for size in shape]
+    if key not in _described:
+        start(self, element, shape)
+        _described[key] = vars(self)
+    vars(self).update(_described[key], element_ty=element)
+
+
+def _start_tensor(self: Any, handle: Any, type: Any, start: Callable[..., None] = tl.tensor.__init__) -> None:
+    key = tl.tensor, type.name
+    if key not in _described:
+        start(self, None, type)
+        _described[key] = dict(vars(self))
+    vars(self).update(_described[key], handle=handle, type=type, dtype=type.scalar)
 
 
 def _cast(builder: Any, source: Any, target: Any) -> Any:
