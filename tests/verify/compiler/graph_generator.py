@@ -4,6 +4,7 @@ A right result must pass the accuracy rule reliably, so no rounding error may gr
 whose gradients do, take only values that every implementation has bit for bit. A program that cancels is drawn again.
 """
 
+import itertools
 import math
 import random
 import re
@@ -148,6 +149,12 @@ _ON_FLOATS += [(MUTATIONS, 1, False)]
 _ON_EXACT_FLOATS = [(KINKS, 2, False), (JUMPS, 2, True)]
 
 
+def _near(size):
+    """The sizes with the same power of two and the same divisors of 8, which most kernels serve alike."""
+    top = 1 << (size - 1).bit_length()
+    return [other for other in range(top // 2 + 1, top + 1) if math.gcd(other, 8) == math.gcd(size, 8)]
+
+
 class _Builder:
     """Runs each statement at every set of shapes as it is written, and drops one that is invalid at any."""
 
@@ -156,18 +163,18 @@ class _Builder:
         self.scopes = [{"torch": torch, "F": F, "cast": _cast, "rounded": _cast} for _ in range(runs)]
         self.inputs, self.lines, self.exact, self.values = {}, [], set(), []
         self.limit = 150_000 if rng.random() < 0.1 else 8_000
-        while not self.limit // (3 if self.limit > 8_000 else 8_000) <= math.prod(shape := self._shape()) <= self.limit:
-            pass
-        others = [[self._near(size) for size in shape] for _ in range(runs - 1)]
-        self.values.append(self._input([shape, *others], rng.choice(self.floats)))
+        self.values.append(self._input(self._first_shapes(runs), rng.choice(self.floats)))
 
-    def _shape(self):
-        return [self.rng.choice(SIZES) for _ in range(self.rng.choice([1, 2, 2, 3, 3, 3, 4, 4]))]
-
-    def _near(self, size):
-        """With the same power of two and divisors, so that most kernels serve every run."""
-        alike = [other for other in range(1, 2 * size) if math.gcd(other, 16) == math.gcd(size, 16)]
-        return self.rng.choice([other for other in alike if (other - 1).bit_length() == (size - 1).bit_length()])
+    def _first_shapes(self, runs):
+        """All different."""
+        rng, least = self.rng, 50_000 if self.limit > 8_000 else 1
+        while True:
+            shape = tuple(rng.choice(SIZES) for _ in range(rng.choice([1, 2, 2, 3, 3, 3, 4, 4])))
+            if least <= math.prod(shape) <= self.limit:
+                others = [other for other in itertools.product(*map(_near, shape)) if other != shape]
+                others = [other for other in others if math.prod(other) <= 2 * self.limit]
+                if len(others) >= runs - 1:
+                    return [shape, *rng.sample(others, runs - 1)]
 
     def _input(self, shapes, dtype, ranges=None, is_written=False):
         rng, name, rank = self.rng, f"x{len(self.inputs)}", len(shapes[0])

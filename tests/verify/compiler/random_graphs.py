@@ -2,8 +2,9 @@
 
     python -m tests.verify.compiler.random_graphs --seeds 5000 --jobs 16
 
-A seed is one graph: a program at one set of shapes. With `--shapes N`, each program is captured with dynamic shapes
-and run at N sets of them, which shares its capture and most of its kernels. Programs and graphs are counted apart.
+A seed is one graph: a program at one set of shapes. Each program is captured with dynamic shapes and run at ten
+different sets, which share its capture and most of its kernels, so programs and graphs are counted apart. With
+`--shapes 1` every graph is another program, with static shapes, at several times the cost.
 """
 
 import argparse
@@ -84,13 +85,14 @@ def _work(seed, shapes, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=5000, help="how many graphs")
-    parser.add_argument("--shapes", type=int, default=1, help="the sets of shapes for each program")
+    parser.add_argument("--shapes", type=int, default=10, help="the sets of shapes for each program")
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, help="stop after this long")
     parser.add_argument("--device", help="default: the accelerator, else cpu")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch._dynamo.config.recompile_limit += options.shapes
     counts, devices, start = Counter(), set(), time.monotonic()
 
     def tell():

@@ -1,6 +1,6 @@
 """PyTorch's sample inputs through the back end, forward and backward, for each op that is lowered or decomposed.
 
-A thin sample runs by default. With XPU_EXTENSION_TEST_ALL_SAMPLES=1, every op runs on many samples in four dtypes.
+A thin sample runs by default. With XPU_EXTENSION_TEST_SAMPLES=N every op runs, on N samples in each of four dtypes.
 """
 
 import os
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from tests.verify.compiler.harness import check_function
 from tests.verify.ops.test_opinfo import opinfo
 
-IS_THOROUGH = bool(os.environ.get("XPU_EXTENSION_TEST_ALL_SAMPLES"))
+SAMPLES = int(os.environ.get("XPU_EXTENSION_TEST_SAMPLES", 0))
 
 _FUNCTIONAL = """
     gelu silu relu threshold elu leaky_relu hardsigmoid hardswish hardtanh softplus mish glu prelu embedding mse_loss
@@ -32,15 +32,16 @@ _OTHERS = """
     constant_pad_nd repeat tril triu gather index_select index_add scatter_add
 """
 NAMES = [f"nn.functional.{name}" for name in _FUNCTIONAL.split()] + [name.replace(":", " ") for name in _OTHERS.split()]
+THIN = ["nn.functional.glu", "nn.functional.group_norm", "clamp", "any", "var_mean", "log_softmax", "scatter_add"]
 DTYPES = torch.float32, torch.bfloat16, torch.int64, torch.bool
-SAMPLES = 8 if IS_THOROUGH else 1
 
 
-@pytest.mark.parametrize("name", NAMES if IS_THOROUGH else NAMES[::8])
-def test_samples(name, device):
+@pytest.mark.parametrize("name", NAMES if SAMPLES else THIN)
+def test_samples(name, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     op = opinfo(name)
     dtypes = [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu") & op.supported_dtypes(device.type)]
-    for dtype in dtypes if IS_THOROUGH else dtypes[:1]:
+    for dtype in dtypes if SAMPLES else dtypes[:1]:
         trains = op.supports_autograd and dtype.is_floating_point
 
         def samples(dtype=dtype, trains=trains):
@@ -48,7 +49,7 @@ def test_samples(name, device):
             return [tree_flatten((sample.input, sample.args, sample.kwargs)) for sample in found]
 
         usable = [index for index, (leaves, _) in enumerate(samples()) if _is_usable(leaves)]
-        for index in random.Random(0).sample(usable, min(len(usable), SAMPLES if dtype == dtypes[0] else 3)):
+        for index in random.Random(str(dtype)).sample(usable, min(len(usable), SAMPLES or 1)):
             _check(op, lambda index=index, samples=samples: samples()[index], device)
 
 

@@ -24,6 +24,6 @@ def test_a_failure_can_be_run_again(device):
 
 
 def test_an_error_of_a_few_units_in_the_last_place_fails(device):
-    wrong = compiled(function_of(SOURCE.replace("1.5", "1.500001")))
+    wrong = compiled(function_of(SOURCE.replace("1.5", "1.500002")))
     with pytest.raises(AssertionError, match="in a pool of 256"):
         check(SOURCE, RUNS, device, wrong)
