@@ -68,7 +68,7 @@ def graph_break_of(module: GraphModule) -> str | None:
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:
-    if tensor.layout != torch.strided or tensor._has_symbolic_sizes_strides:  # type: ignore[attr-defined]
+    if tensor.layout != torch.strided or tensor._has_symbolic_sizes_strides:
         return False
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):

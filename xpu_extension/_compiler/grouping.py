@@ -72,7 +72,7 @@ class Group:
         sizes = common_sizes({access for own in self.accesses.values() for access in own.values()})
         if sizes is None:
             return None
-        space, across, down = Space(sizes, frozenset(), frozenset()), set(), set()
+        space, across, down = Space(sizes, frozenset(), frozenset()), set[frozenset[int]](), set[frozenset[int]]()
         for loop in self.accesses:
             if not loop.target.lookups and (dims := space.broadcast(self.target(loop))):
                 (down if loop.reduction is not None and not loop.in_registers else across).add(dims)

@@ -186,7 +186,8 @@ def _plan(
         stored.update([buffer for buffer in loaded if buffer not in node.writes])
         stored.update([one for buffer in node.writes if buffer.storage for one in (buffer, buffer.storage)])
     partials = {buffer for group in tilings for loop in group.accesses for buffer in loop.partials}
-    writer, owners = _Writer([one for one in inputs if type(one) is Buffer], lowering.device), []
+    writer = _Writer([one for one in inputs if type(one) is Buffer], lowering.device)
+    owners: list[tuple[Node, ...]] = []
     for node in nodes:
         if isinstance(node, Extern):
             writer.tensors |= zip(node.writes, node.emit(writer.plan, writer.bind), strict=False)

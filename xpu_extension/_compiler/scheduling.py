@@ -22,7 +22,7 @@ def needed(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
 
 def order_overwrites(steps: Sequence[Step], overwrites: Sequence[Loop]) -> None:
     """An input is overwritten only after every step that reads it."""
-    readers = defaultdict(list)
+    readers: defaultdict[Buffer, list[Buffer]] = defaultdict(list)
     for step in steps if overwrites else ():
         for buffer in step.reads:
             readers[buffer.root] += step.writes

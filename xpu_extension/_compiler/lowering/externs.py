@@ -74,8 +74,12 @@ def planned(program: Program, device: Device, overload: Any, arguments: Sequence
             assert node
             writes = [buffer for buffer in buffers if buffer]
             program.steps.append(Extern(node, emit, _buffers(arguments), writes, next(program.orders), op.overload))
-            return [buffer and value_in(buffer) for buffer in buffers]
+            return [value_in(buffer) if buffer else None for buffer in buffers]
     return None
+
+
+def _layout(buffer: Buffer) -> Any:
+    return AS_IT_COMES if buffer.is_opaque else (buffer.dtype, buffer.shape, buffer.strides)
 
 
 def call(
@@ -88,7 +92,7 @@ def call(
 
     def emit(plan: Plan, bind: Bind) -> list[Tensor]:
         positional, keywords = spread_arguments(overload, each(View, bind, arguments))
-        layouts = [one and (AS_IT_COMES if one.is_opaque else (one.dtype, one.shape, one.strides)) for one in results]
+        layouts = [_layout(one) if one else None for one in results]
         return [one for one in plan.call(overload, *positional, results=layouts, **keywords) if one]
 
     assert program.node
@@ -96,4 +100,4 @@ def call(
     program.steps.append(
         Extern(program.node, emit, reads, writes or [Buffer(torch.bool, (), ())], next(program.orders))
     )
-    return [buffer and value_in(buffer) for buffer in results]
+    return [value_in(buffer) if buffer else None for buffer in results]

@@ -82,7 +82,7 @@ class Lowering:
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """From a `Buffer` or a number for each input, to a `View` or a number for each output."""
         self.values = dict(zip(self.piece.inputs, each(Buffer, externs.value_in, inputs), strict=True))
-        program, updates = self.program, []
+        program, updates = self.program, list[tuple[Value, Value]]()
         for node in self.piece.nodes:
             program.node = node
             if is_overwrite(node):

@@ -79,7 +79,8 @@ def _read_alike(program: Program, arguments: Sequence[Any], shape: tuple[int, ..
     """With each large argument that is read many times stored along the dimension where the whole ones are fast."""
     count, values = math.prod(shape), [one for one in arguments if type(one) is Value]
     repeated = [one for one in values if 2**14 <= one.numel <= count // 4]
-    leading = repeated and next((strides_of(natural_layout(one), shape) for one in values if one.shape == shape), None)
+    whole = [one for one in values if repeated and one.shape == shape]
+    leading = strides_of(natural_layout(whole[0]), shape) if whole else None
     if not leading:
         return tuple(arguments)
     fast = min([dim for dim in range(-len(shape), 0) if shape[dim] > 1], key=leading.__getitem__)
@@ -137,7 +138,7 @@ def constant(value: complex, dtype: torch.dtype) -> Expression | None:
 def _filling(position: int | None, value: int = 0) -> Any:
     def fill(context: Context, *arguments: Any) -> Value | None:
         expression = constant(value if position is None else arguments[position], context.dtype)
-        return expression and Value(expression, context.shape)
+        return Value(expression, context.shape) if expression else None
 
     return fill
 

@@ -21,9 +21,15 @@ aten = torch.ops.aten
 MAX_PIECES = 8
 """Every element takes the instructions of all pieces."""
 
-_RESHAPES = aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.alias.default
+_RESHAPES: tuple[Any, ...] = aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.alias.default
 _RESHAPES += aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.detach.default
-_MOVES = aten.permute.default, aten.t.default, aten.transpose.int, aten.expand.default, aten.slice.Tensor
+_MOVES: tuple[Any, ...] = (
+    aten.permute.default,
+    aten.t.default,
+    aten.transpose.int,
+    aten.expand.default,
+    aten.slice.Tensor,
+)
 _MOVES += aten.select.int, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int, aten.diagonal.default
 VIEWS = frozenset([*_RESHAPES, *_MOVES, aten.unfold.default])
 
