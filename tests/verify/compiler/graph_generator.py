@@ -114,7 +114,7 @@ REDUCTIONS = """
     {a}.detach().amax({dims}, keepdim={keep}) | {a} - {a}.detach().amin({dims}, keepdim=True) | {a}.sum({d})
     {a}.var({dims}, correction=0, keepdim={keep}) | torch.add(*torch.var_mean({a}, {dims}, correction=0))
     {a} - {a}.mean({dims}, keepdim=True) | {a} * ({a}.pow(2).mean({dims}, keepdim=True) + 0.25).rsqrt() * {b}
-    {a}.softmax({d}) | ({a} + {b}).softmax(-1) | {a}.log_softmax(-1) | ({a}.sigmoid() + 1).norm(dim={dims})
+    {a}.softmax({d}) | ({a} + {b}).softmax(-1) | {a}.log_softmax(-1) | ({a}.sigmoid() + 1).norm(2, {dims}, True)
     F.layer_norm({a}, {a}.shape[-1:], {w}, {w}, 0.25) | F.rms_norm({a}, {a}.shape[-1:], {w}, 0.25)
     F.group_norm({a}, 2, eps=0.25) | F.batch_norm({a}, None, None, training=True, eps=0.25)
 """

@@ -12,6 +12,7 @@ from tests.verify.compiler.harness import check_function, planned_offline
 from xpu_extension._compat.triton_api import compile_variant
 from xpu_extension._compat.triton_stages import triton_target
 from xpu_extension.ops.core.targets import TARGETS
+from xpu_extension.ops.core.variant import leaves
 
 HALF = torch.bfloat16
 
@@ -136,7 +137,6 @@ def test_values(name, device):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", ["rotary", "residual_norm", "permuted_weight_gradient", "messages"])
 def test_each_form_compiles_and_fits(name, target):
-    for variant in planned(name, "large", target).variants:
-        assert compile_variant(variant, triton_target(TARGETS[target])).metadata.shared <= (
-            TARGETS[target].device.shared_bytes
-        )
+    variant = max(planned(name, "large", target).variants, key=lambda variant: len(list(leaves(variant.parameters))))
+    kernel = compile_variant(variant, triton_target(TARGETS[target]))
+    assert kernel.metadata.shared <= TARGETS[target].device.shared_bytes

@@ -36,9 +36,15 @@ THIN = ["nn.functional.glu", "nn.functional.group_norm", "clamp", "any", "var_me
 DTYPES = torch.float32, torch.bfloat16, torch.int64, torch.bool
 
 
+@pytest.fixture
+def without_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 @pytest.mark.parametrize("name", NAMES if SAMPLES else THIN)
-def test_samples(name, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+@pytest.mark.usefixtures("without_tf32")
+def test_samples(name, device):
     op = opinfo(name)
     dtypes = [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu") & op.supported_dtypes(device.type)]
     for dtype in dtypes if SAMPLES else dtypes[:1]:

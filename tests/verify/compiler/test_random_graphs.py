@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from tests.verify.compiler import harness
 from tests.verify.compiler.graph_generator import Input, function_of, random_program
-from tests.verify.compiler.harness import compiled
 from tests.verify.compiler.random_graphs import check, reproduction
 
 SOURCE = "def program(x):\n    return (x.tanh() * 1.5 + x).sum(-1),\n"
@@ -23,7 +23,8 @@ def test_a_failure_can_be_run_again(device):
     exec(reproduction(SOURCE, RUNS, device), {})
 
 
-def test_an_error_of_a_few_units_in_the_last_place_fails(device):
-    wrong = compiled(function_of(SOURCE.replace("1.5", "1.500002")))
-    with pytest.raises(AssertionError, match="in a pool of 256"):
+def test_an_error_of_a_few_units_in_the_last_place_fails(device, monkeypatch):
+    monkeypatch.setattr(harness, "POOLS", harness.POOLS[:3])
+    wrong = harness.compiled(function_of(SOURCE.replace("1.5", "1.500002")))
+    with pytest.raises(AssertionError, match="in a pool of 16"):
         check(SOURCE, RUNS, device, wrong)
