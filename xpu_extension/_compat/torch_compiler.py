@@ -30,6 +30,7 @@ from .._base.errors import describe
 without_python_decompositions = no_python_dispatcher
 storage_of = torch._C._storage_id
 
+_FIRST_BUCKET = "_DEFAULT_FIRST_BUCKET_BYTES"
 _SETTINGS = {
     "recompile_limit": 64,  # layers that a graph break separates share their code, and each may need a graph
     "accumulated_recompile_limit": 1024,
@@ -158,6 +159,8 @@ def backward_node_of(outputs: Sequence[Any]) -> Any:
 @contextlib.contextmanager
 def _our_settings() -> Iterator[None]:
     """No other thread captures meanwhile, so no other sees them."""
+    ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    first_bucket = min(ddp.bucket_bytes_cap, vars(torch.distributed)[_FIRST_BUCKET]) if ddp is not None else None
     with (
         convert_frame.compile_lock,
         torch._dynamo.config.patch(_SETTINGS),
@@ -165,6 +168,8 @@ def _our_settings() -> Iterator[None]:
         mock.patch.object(output_graph, "exceptions_allowed_to_be_fallback", ()),
         # Fake tensors log the error of an invalid call, which the user is about to get from the real one.
         mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        # Dynamo cuts a graph at DDP's buckets, and refuses any that are smaller than the usual first one.
+        mock.patch.object(torch.distributed, _FIRST_BUCKET, first_bucket) if first_bucket else contextlib.nullcontext(),
     ):
         yield
 

@@ -87,9 +87,11 @@ def uninstall(module: nn.Module) -> None:
         forward.is_on, forward.captured = False, None
         if not is_usual(module, own.get("forward"), STORED_NAME):
             return
+    current = own.get("forward")
     for name in ("forward", STORED_NAME, REPLICATE):
         own.pop(name, None)
-    if forward.own:
+    # A library that has put the class's forward back has taken its own wrapper off too.
+    if forward.own and getattr(current, "__func__", None) is not type(module).forward:
         own["forward"] = forward.own
     if isinstance(forward.own, InstanceForward):
         own[REPLICATE] = forward.own.replicate

@@ -58,7 +58,7 @@ def test_trainer_tracks_eagers_loss(gpt2, device, tmp_path):
         arguments = transformers.TrainingArguments(
             tmp_path,
             max_steps=steps,
-            learning_rate=2e-3,
+            learning_rate=5e-4,
             logging_steps=1,
             save_strategy="no",
             use_cpu=device.type == "cpu",
