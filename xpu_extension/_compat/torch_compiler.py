@@ -28,7 +28,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .._base.errors import describe
 
 without_python_decompositions = no_python_dispatcher
-storage_of = torch._C._storage_id
+storage_of: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_id"]
 
 _FIRST_BUCKET = "_DEFAULT_FIRST_BUCKET_BYTES"
 _SETTINGS = {
@@ -203,7 +203,7 @@ def optimized(
         return function  # Dynamo is turned off
 
     class Callback(convert_frame.CatchErrorsWrapper):
-        def __call__(self, frame: Any, *arguments: Any) -> Any:  # type: ignore[override]
+        def __call__(self, frame: Any, *arguments: Any) -> Any:
             if (failure := given_up.get(frame.f_code)) is None:
                 try:
                     with _our_settings():

@@ -46,8 +46,8 @@ class Captured:
             count_fallback(blocks.current(), "under a mode or a transform")
             return self._original(*args, **kwargs)
         outer = running.captures, running.failures
-        running.captures = self.captures
-        running.failures = failures = {}
+        failures: dict[CodeType, torch_compiler.Failure] = {}
+        running.captures, running.failures = self.captures, failures
         try:
             result = self._function(*args, **kwargs)
         finally:

@@ -61,7 +61,8 @@ def _fits_a_plan(node: Node, in_python: Collection[Node]) -> bool:
         return False
     if isinstance(example, NUMBERS):
         return symbols.is_arithmetic(node.target)
-    return is_overwrite(node) or (not schema_of(node.target).is_mutable and node.target.namespace != "profiler")
+    op: Any = node.target
+    return is_overwrite(node) or (not schema_of(op).is_mutable and op.namespace != "profiler")
 
 
 def _piece(nodes: Sequence[Node], binders: dict[Any, Node], saved: Collection[Node]) -> Piece:

@@ -88,7 +88,7 @@ class _GraphRunner:
         tensors = [Input(0, item, value) for item, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
         if len(self._entries) >= MAX_GRAPH_PLANS:
             self._entries.clear()
-        self._entries[key] = entry = note, plan and build_replay(plan, place, tensors, [None])
+        self._entries[key] = entry = note, build_replay(plan, place, tensors, [None]) if plan else None
         return entry
 
 
