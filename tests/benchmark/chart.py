@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from tests.benchmark.results import MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.tables import (
     LABELS,
-    STEP_COLUMNS,
     best_peer,
     floor_share,
     geometric_mean,
@@ -25,7 +24,7 @@ from tests.benchmark.whole_steps.agreement import checked
 # Text stays text and ids are fixed, so that the file is small and changes only when the figures do.
 SVG_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "benchmarks", "font.size": 9}
 MODEL_COLORS = {"ours": "#8fbfe6", "fused": "#17559b", "compiled": "#0b2545", "liger": "#e6a04b", "compile": "#c4c4c4"}
-MODEL_LABELS = LABELS | {"ours": "xpu_extension", "fused": "with fuse(model)"}
+MODEL_LABELS = LABELS | {"ours": "xpu_extension", "fused": "with fuse(model)", "compiled": "with compile(model)"}
 
 
 @matplotlib.rc_context(SVG_STYLE)
@@ -61,7 +60,7 @@ def draw_models(results: Results, path: Path):
 
 def draw_steps(results: Results, path: Path):
     rows = checked(results.groups[STEP_GROUP])
-    means = {column: geometric_mean(list(whole_step_speedups(rows, column).values())) for column in STEP_COLUMNS}
+    means = {column: geometric_mean(list(whole_step_speedups(rows, column).values())) for column in MODEL_COLORS}
     _draw_speedups(results, _with_means(rows, "geometric mean", means), path, size=(13, 3.6), rotation=30, ha="right")
 
 
@@ -76,7 +75,7 @@ def _draw_speedups(results, speedups_by_name, path, size, **tick_style):
         place += len(speedups) + 0.8
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
-    for column in filter(bars.get, STEP_COLUMNS):
+    for column in filter(bars.get, MODEL_COLORS):
         places, speedups = zip(*bars[column].items(), strict=True)
         gains = [speedup - 1 if speedup else 0 for speedup in speedups]
         drawn = axes.bar(places, gains, 1, bottom=1, color=MODEL_COLORS[column], label=MODEL_LABELS[column])
@@ -93,7 +92,7 @@ def _draw_speedups(results, speedups_by_name, path, size, **tick_style):
 
 
 def _model_speedups(rows):
-    means = {column: geometric_mean(training_speedups(rows, column)) for column in STEP_COLUMNS}
+    means = {column: geometric_mean(training_speedups(rows, column)) for column in MODEL_COLORS}
     return _with_means(rows, "training,\ngeo. mean", means)
 
 
@@ -102,7 +101,7 @@ def _with_means(rows, title, means):
     speedups = {
         name: {
             column: step_speedup(row, column)
-            for column in STEP_COLUMNS
+            for column in MODEL_COLORS
             if column == "ours" or (column in row and not is_unchanged(row, column))
         }
         for name, row in rows.items()
