@@ -19,7 +19,7 @@ FIRST = {
     "sampling": {},
 }
 SECOND = {"t5": {"ours": run(50, (4, 2.01), side_by_side=True), "compile": run(25, (4.12, 2))}, "ppo": {}}
-SECOND["t5"]["compiled"] = run(10, (4.16, 2))
+SECOND["t5"]["compiled"] = run(8, (4.16, 2))
 
 
 def saved(rows, path, card="a card"):
@@ -41,14 +41,14 @@ def page(tmp_path_factory):
     "line",
     [
         "## Whole steps",
-        "|t5|100.0|2.00x|5.00x|10.00x|4.00x|",
+        "|t5|100.0|2.00x|5.00x|12.50x|4.00x|",
         "|ppo|100.0|0.80x|same|-|-|",
         "|gnn|100.0|-|-|-|-|",
         "|sampling|-|-|-|-|-|",
-        "|**geometric mean**||1.26x|2.00x|10.00x|4.00x|",
+        "|**geometric mean**||1.26x|2.00x|12.50x|4.00x|",
         "|workloads in the mean||2|2|1|1|",
-        "|of those with torch.compile||2.00x|5.00x|10.00x|4.00x|",
-        "|t5|95.0|45.0|15.0|5.0|20.0|",
+        "|of those with torch.compile||2.00x|5.00x|12.50x|4.00x|",
+        "|t5|95.0|45.0|15.0|3.0|20.0|",
         "|ppo|3.00|3.00|same|-|-|",
         "|t5|2.0|≤ 2.0|2.0|2.0|2.0|",
         "|t5|4|0.50%|0.00%|4.00%|3.00%|",
