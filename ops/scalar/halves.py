@@ -13,7 +13,7 @@ import torch
 
 from ..core.dtypes import HALVES, convert
 from ..core.language import jit, tl
-from ..core.plan import Scalar, Tensor
+from ..core.plan import Tensor
 from . import libdevice
 from .activations import rough_normal_tail, sigmoid
 from .rectifiers import log1p_exp
@@ -77,8 +77,8 @@ def _in_bf16(FUNCTION: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return FUNCTION(convert(a, tl.bfloat16).to(tl.float32), convert(b, tl.bfloat16).to(tl.float32))
 
 
-def rounding_scalars(function: Any, operands: Sequence[Tensor | Scalar], common: torch.dtype) -> tuple[Any, Any]:
+def rounding_scalars(function: Any, operands: Sequence[object], common: torch.dtype) -> tuple[Any, Any]:
     """The function and the inner one for a binary op that, unlike `add` or `mul`, rounds a host scalar to `common`."""
-    if common in HALVES and any([isinstance(operand, Scalar) for operand in operands]):
+    if common in HALVES and not all([isinstance(operand, Tensor) for operand in operands]):
         return _in_fp16 if common == torch.float16 else _in_bf16, function
     return function, None

@@ -94,6 +94,7 @@ def _map_tiling(group: Group, space: Space, order: list[int], whole: list[Access
         if part.access
     }
     cut = next((i for i, dim in enumerate(order) if any([space.strides(at)[dim] for at in indices])), 0)
+    axes: tuple[list[int], ...]
     if cut:
         columns = min(256, power_of_two(space.count(order[:cut])))
         axes, tile = ([], order[cut:], order[:cut]), RowTile(1024 // columns, columns, 128)
@@ -101,7 +102,7 @@ def _map_tiling(group: Group, space: Space, order: list[int], whole: list[Access
         square = pointwise.square_tile(
             space.count(found[ROW]), space.count(found[COLUMN]), group.count >= pointwise.LARGE
         )
-        axes, tile = tuple(found), RowTile(*square)  # type: ignore[assignment]
+        axes, tile = tuple(found), RowTile(*square)
     else:
         return Tiling(space, ([], [], order), (1, 1, group.count), None)
     counts = tuple(map(space.count, axes))

@@ -72,7 +72,7 @@ def test_check_names_the_first_wrong_group(ours, arguments, block, sabotage):
         ({"exclude": ["tanh", "sum"]}, {"add", "sigmoid", "mul"}),
         ({"include": ["add", "sum"]}, {"add", "sum"}),
     ],
-    ids=str,
+    ids=["all", "exclude", "include"],
 )
 def test_include_and_exclude(options, fused, ours, arguments, block):
     with block(**options):

@@ -95,6 +95,7 @@ class Lowering:
         outputs = [self._argument(node, node in self.piece.exact) for node in self.piece.outputs]
         for target, source in updates:
             old, access = target.expression.data, target.stored
+            assert access
             new = Buffer(old.dtype, old.shape, old.strides, storage=old)
             self.overwrites.append(program.loop(source.expression, load(new, access), source.numel))
         return outputs
