@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q
 PARALLEL := -n auto --maxprocesses 16 --dist worksteal
 
-.PHONY: demo quick test test-oldest random-graphs lint benchmark
+.PHONY: demo quick test test-verify test-benchmarks test-oldest random-graphs lint benchmark
 
 demo: $(READY)
 	$(BIN)/python -m xpu_extension demo
@@ -18,7 +18,12 @@ quick: $(READY)
 	$(PYTEST) $(PARALLEL) -m quick tests/verify
 
 test: $(READY)
+	$(MAKE) -j2 --output-sync test-verify test-benchmarks
+
+test-verify: $(READY)
 	$(PYTEST) $(PARALLEL) tests/verify
+
+test-benchmarks: $(READY)
 	$(PYTEST) tests/benchmark
 
 test-oldest:

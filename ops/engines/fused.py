@@ -15,7 +15,7 @@ from ..core.addressing import cdiv, locate, power_of_two
 from ..core.dtypes import convert
 from ..core.language import compiled_with, jit, tl
 from ..core.plan import Device, Number
-from .columns import merged
+from .columns import merged, rows_of
 from .reduction import MAX_CHAIN
 from .rows import RowTile
 
@@ -127,12 +127,11 @@ def _accumulated(
 
 
 @jit
-def _store_partials(
-    partials: tl.tuple, state: tl.tuple, place: tl.tuple, counts: tl.tensor, KIND: tl.constexpr
-) -> None:
+def _store_partials(partials: tl.tuple, state: tl.tuple, place: tl.tuple, count: tl.tensor, KIND: tl.constexpr) -> None:
     if KIND == 3:
-        counts = counts.to(state[0].dtype)
-        shifts, count = state[0] / tl.maximum(counts, 1), tl.sum(counts, 0, keep_dims=True)
+        ROWS: tl.constexpr = state[0].shape[0]
+        counts = tl.cdiv(tl.maximum(count - tl.arange(0, ROWS)[:, None], 0), ROWS).to(state[0].dtype)
+        shifts, count = state[0] / tl.maximum(counts, 1), count.to(state[0].dtype)
         mean, squares = merged(counts, count, state[2], shifts, state[1] - state[0] * shifts, 0)
         store(partials[0], place, count)
         store(partials[1], place, mean)
@@ -210,10 +209,10 @@ def fused_tiles(
         indices, live = (batch, row, column, zero), (true, row < extent.rows, present, true)
         terms = BODY(pointers, numbers, values, [_place(layout, indices, live) for layout in layouts], live)
         states = [_accumulated(states[kind[0]], terms[kind[0]], live[1], first == start, kind[1]) for kind in KINDS]
-    counts = tl.cdiv(tl.maximum(extent.rows - start - lane, 0), step)
+    count = rows_of(program // blocks % extent.splits, extent, TILE.rows)
     place = program // blocks * extent.columns + column, present
     for i in tl.static_range(len(KINDS)):
-        _store_partials(partials[i], states[i], place, counts, KINDS[i][1])
+        _store_partials(partials[i], states[i], place, count, KINDS[i][1])
 
 
 def row_tile(width: int, is_fast: bool, is_heavy: bool) -> RowTile:
@@ -222,7 +221,7 @@ def row_tile(width: int, is_fast: bool, is_heavy: bool) -> RowTile:
     Unless the columns are the fast axis they are partial sums, which come in three widths to bound the compilations.
     """
     if not is_fast:
-        columns = next(columns for columns in (16, 128, MAX_SPLITS, MAX_WIDTH) if columns >= width)
+        columns = next(columns for columns in (16, 256, MAX_SPLITS, MAX_WIDTH) if columns >= width)
         return RowTile(max(4096 // columns, 4 if columns <= MAX_SPLITS else 1), columns, 256)
     columns, per_thread = power_of_two(width), 8 if is_heavy else 16
     # Sums within one warp need no barrier. Short rows fit in one anyway.

@@ -7,6 +7,7 @@ each is then read once for that whole side. An index out of bounds fails an asse
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -208,6 +209,9 @@ _LONG = 4096
 """Columns from which a tile takes one row, as it does for a vector of any length."""
 
 
+_SMALL_TILE = Tile(1, 256, 128)
+
+
 @cached
 def row_tile(columns: int, itemsize: int, band: int) -> Tile:
     """For an index to each row. `band` is the columns of a table that the cache can keep, or 0 if that is no use."""
@@ -251,13 +255,22 @@ def map_indirect(
     tensors = [_as_indexed(item, shape) for item in items if isinstance(item, Tensor | Indexed)]
     lookups = [lookup for item in items if isinstance(item, Indexed | Offset) for lookup in item.lookups]
     indices = [_as_indexed(lookup.indices, shape) for lookup in lookups]
-    axes, whole_rows, shared = _axes(shape, [item.strides for item in tensors], [item.strides for item in indices])
+    # A small call waits for nothing but its launch, and its sizes often follow the data. So that they compile nothing,
+    # it takes one tile on one axis, and its kernel knows no stride and no alignment.
+    is_small = math.prod(shape) <= _SMALL_TILE.columns * plan.device.multiprocessors
+    axes: Axes = [], [], list(reversed(range(len(shape))))
+    whole_rows = shared = False
+    if not is_small:
+        axes, whole_rows, shared = _axes(shape, [item.strides for item in tensors], [item.strides for item in indices])
     batches, rows, columns = [math.prod([shape[dim] for dim in axis]) for axis in axes]
     widest = max([item.tensor.vector for item in tensors])
-    vector = min(columns & -columns, widest) if whole_rows or columns % widest == 0 else 1
+    vector = min(columns & -columns, widest) if whole_rows or (columns % widest == 0 and not is_small) else 1
+    access = _general_access if is_small else functools.partial(_access, axes=axes, vector=vector)
 
     target, table = tensors[0].tensor, next((item for item in tensors if item.lookups), None)
-    if whole_rows:
+    if is_small:
+        tile = _SMALL_TILE
+    elif whole_rows:
         band = _band(plan.device, table, rows, columns) if table else 0
         tile = row_tile(columns, target.dtype.itemsize, band)
     else:
@@ -265,15 +278,15 @@ def map_indirect(
 
     across = batches * cdiv(columns, tile.columns)
     tile = tile._replace(rows=plan.device.coarsened(tile.rows, tile.columns, lambda side: across * cdiv(rows, side)))
-    targets = tuple([_access(out, shape, axes, vector) for out in outs])
-    paired = write is add and len(outs) == 1 and target.dtype in HALVES and target.aligned
+    targets = tuple([access(out, shape) for out in outs])
+    paired = write is add and len(outs) == 1 and target.dtype in HALVES and target.aligned and not is_small
     paired = paired and not (whole_rows and _in_whole_pairs(tensors[0], shape, axes[2]))
     reach = max(math.prod(shape), sum([lookup.size * lookup.stride for lookup in lookups]))
     plan.launch(
         indirect_map,
         across * cdiv(rows, tile.rows),
         outs=targets,
-        sources=tuple([_access(source, shape, axes, vector) for source in sources]),
+        sources=tuple([access(source, shape) for source in sources]),
         batches=integer(batches) if axes[0] else None,
         rows=integer(rows),
         columns=integer(columns, vector),
@@ -305,6 +318,24 @@ def _access(item: Source, shape: tuple[int, ...], axes: Axes, vector: int) -> _A
     steps = [
         _Step(_access(index, shape, axes, vector), integer(size), integer(step, vector) if step > 1 else step, wraps)
         for index, size, step, wraps in lookups
+    ]
+    return access._replace(lookups=tuple(steps))
+
+
+def _general_access(item: Source, shape: tuple[int, ...]) -> _Access:
+    if isinstance(item, ScalarArgument | Number):
+        return _Access((item,), False, False, ())
+    if isinstance(item, Offset):
+        access, lookups = _Access((item.start,), False, False, ()), item.lookups
+    else:
+        tensor, strides, lookups = _as_indexed(item, shape)
+        layout = [integer(step) for pair in zip(strides[::-1], shape[::-1], strict=True) for step in pair][:-1]
+        layout = layout or [integer(0)]
+        pointer = Tensor(tensor.slot, tensor.dtype, tensor.shape, tensor.strides, False, tensor.byte_offset)
+        kinds = (0,), (0,), tuple([step.kind for step in layout])
+        access = _Access(Operand(pointer, kinds, tuple(layout)), False, True, ())
+    steps = [
+        _Step(_general_access(one, shape), integer(size), integer(step), wraps) for one, size, step, wraps in lookups
     ]
     return access._replace(lookups=tuple(steps))
 

@@ -56,7 +56,8 @@ def check_peer(case: Benchmark, device, serve):
     native = case.run(*_seeded_arguments(case, device))
     for actual, expected in zip(tensors_in(theirs), tensors_in(native), strict=True):
         assert actual.shape == expected.shape, f"shape {tuple(actual.shape)} instead of {tuple(expected.shape)}"
-        error = float((actual.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-30))
+        difference = (actual.float() - expected.float()).where(actual != expected, 0)
+        error = float(difference.norm() / expected.float().nan_to_num(0, 0, 0).norm().clamp_min(1e-30))
         assert error < PEER_TOLERANCE, f"differs from PyTorch by {error:.2g}"
 
 

@@ -103,7 +103,7 @@ def cut(graph: Graph, visible: int | None) -> list[Piece | Node]:
             run.append(node)
             continue
         if run and node.op not in ("placeholder", "get_attr"):
-            parts.append(_piece(run, binders, saved))
+            parts += [_piece(run, binders, saved)] if any(map(tensors_of, run)) else run
             run = []
         if node.op not in ("placeholder", "get_attr", "output"):
             parts.append(node)

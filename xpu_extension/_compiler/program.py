@@ -138,16 +138,27 @@ class Program:
         count = math.prod([value.shape[dim] for dim in dims])
         value = Value(cast(value.expression, dtype := compute_type(value.dtype)), value.shape)
         if self.fits_in_registers(value, dims):
-            total = self.reduced(value, dims, Reduction.SUM)
-            mean = Value(apply(scalars.over, dtype, total.expression, number(count, dtype)), total.shape)
-            deviation = apply(scalars.minus, dtype, value.expression, self.broadcast(mean, value.shape))
-            return mean, self.reduced(
-                Value(apply(scalars.times, dtype, deviation, deviation), value.shape), dims, Reduction.SUM
+            mean = self._mean(value, dims)
+            apart = apply(scalars.minus, dtype, value.expression, self.broadcast(mean, value.shape))
+            spread = self.reduced(Value(apply(scalars.times, dtype, apart, apart), value.shape), dims, Reduction.SUM)
+            if all([part.dtype != dtype for part in loads_of(value.expression)]):
+                return mean, spread
+            # In full precision the mean's rounding shows: a constant row would not come out as zeros.
+            residue = self._mean(Value(apart, value.shape), dims).expression
+            parts = spread.expression, residue, number(count, dtype)
+            return (
+                Value(apply(scalars.plus, dtype, mean.expression, residue), mean.shape),
+                Value(apply(scalars.less_residue, dtype, *parts), mean.shape),
             )
         loop, shape = self._reduction(value, dims, Reduction.MOMENTS, False)
         loop.spread = Buffer(dtype, shape, contiguous_strides(shape), self.node)
         mean, spread = [Value(load(buffer, in_order(math.prod(shape))), shape) for buffer in loop.writes]
         return mean, spread
+
+    def _mean(self, value: Value, dims: Sequence[int]) -> Value:
+        total = self.reduced(value, dims, Reduction.SUM)
+        count = number(value.numel // total.numel, total.dtype)
+        return Value(apply(scalars.over, total.dtype, total.expression, count), total.shape)
 
     def fits_in_registers(self, value: Value, dims: Sequence[int]) -> bool:
         """Whether the reduced elements are few, and start with those that lie side by side."""

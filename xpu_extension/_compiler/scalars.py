@@ -32,6 +32,13 @@ def differ(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @jit
+def less_residue(squares: tl.tensor, residue: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The sum of squared deviations, once the mean has moved by the residue."""
+    squares -= count * residue * residue
+    return tl.where(squares < 0, 0, squares)
+
+
+@jit
 def within(position: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return (position >= low) & (position < high)
 

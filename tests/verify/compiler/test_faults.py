@@ -36,6 +36,11 @@ def test_the_variance_does_not_cancel(shape, dim, device, fused):
     )
 
 
+def test_a_constant_row_normalises_to_zeros(device, fused):
+    x = torch.randn(64, 1, device=device).expand(-1, 13).contiguous()
+    assert not fused(lambda x: torch.layer_norm(x, (13,)), x).any()
+
+
 def test_half_precision_is_summed_in_single(device):
     def build():
         return [(torch.rand(4096, 16) + 1).to(HALF) for _ in range(2)]

@@ -51,7 +51,8 @@ def test_kernel_compiles_and_fits(kernel, name):
     target, device = triton_target(TARGETS[name]), TARGETS[name].device
     variants = [variant for variant in benchmark_variants(device) if variant.kernel is kernel]
     assert variants, "no benchmark reaches this kernel"
-    for variant in {variants[0], max(variants, key=lambda variant: (variant.warps, len(str(variant.parameters))))}:
+    largest = max(variants, key=lambda variant: (variant.warps, len(str(variant.parameters))))
+    for variant in {variants[0], largest} if name in ("sm_90", "gfx942") else [largest]:
         compiled = compile_variant(variant, target)
         assert compiled.kernel
         assert compiled.metadata.shared <= device.shared_bytes

@@ -76,7 +76,7 @@ def test_each_kind_of_mismatch(overload, kernel, call, error, block, device):
     assert error in mismatch.error
 
 
-@each(sample(7, lambda case: not case.gpu))
+@each(sample(14, lambda case: not case.gpu))
 def test_right_kernels_pass_and_give_what_they_give_unchecked(case, block, device):
     args, results = repeatable_arguments(case, device), []
     for check in (False, True):

@@ -74,7 +74,7 @@ def test_the_number_of_tokens_causes_few_compilations():
     from tests.plans import variants_of
 
     calls = [(meta(100), meta(count, dtype=torch.int64), meta(count, 768)) for count in range(2, 8000, 137)]
-    assert len({variant for args in calls for variant in variants_of(table_gradient, args)}) == 6
+    assert len({variant for args in calls for variant in variants_of(table_gradient, args)}) == 5
 
 
 def test_sums_of_bf16_are_kept_in_fp32(block, device):

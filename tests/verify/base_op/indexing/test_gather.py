@@ -113,6 +113,16 @@ def random_index(rng):
 RANDOM = {random_gather: 3, random_index: 6}
 
 
+def test_small_calls_share_a_kernel_whatever_their_sizes_and_alignment():
+    from tests.plans import variants_of
+
+    table, index = torch.empty(5000, device="meta"), torch.empty(5000, dtype=torch.int64, device="meta")
+    calls = [
+        (table[start : start + count], index[start : start + count]) for start in (0, 1) for count in (1, 48, 4241)
+    ]
+    assert len({variant for call in calls for variant in variants_of(lambda x, rows: x[rows], call)}) == 1
+
+
 def selected_rows(x, rows):
     return x.index_select(0, rows)
 

@@ -37,7 +37,8 @@ def case(method, name, *args, options=None, **marks):
     def call(x, *rest):
         return getattr(x, method)(*rest, **options or {})
 
-    return Case(f"{method} {name}", (method + variant,), call, args, **marks)
+    adds = "add" in method or any(arg in ("sum", "mean") for arg in args if isinstance(arg, str))
+    return Case(f"{method} {name}", (method + variant,), call, args, atomics=adds, **marks)
 
 
 def like(x, *shape):
@@ -101,7 +102,7 @@ CASES = [
     case(
         "scatter_add", "a shared index", Input((9, 2, 70)), 2, below(70, 9, 2, 66, steps=(0, 1, 1)), Input((9, 2, 66))
     ),
-    rows("scatter_add", "large", Input((100_000, 144)), 300_001, gpu=True, atomics=True),
+    rows("scatter_add", "large", Input((100_000, 144)), 300_001, gpu=True),
     *(
         rows("scatter_reduce", f"{reduce} {options}", Input((37, 4)), 60, reduce, options=options)
         for reduce in ("sum", "mean", "amax", "amin")
