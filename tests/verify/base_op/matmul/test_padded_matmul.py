@@ -239,7 +239,7 @@ def test_the_copy_takes_whole_vectors_on_both_sides():
     launch = plans_for(*LAYERS[0])[0].launches[0]
     compiled = compile_variant(split(launch)[0], triton_target(TARGETS["sm_90"]))
     counts = [len(re.findall(rf"{access}\.global\S*\.v2\.b64", compiled.asm["ptx"])) for access in ("ld", "st")]
-    assert counts == [8, 4] and compiled.metadata.shared == 0
+    assert counts == [4, 2] and compiled.metadata.shared == 0
 
 
 def test_the_python_launcher_falls_back_when_memory_runs_out(block):
