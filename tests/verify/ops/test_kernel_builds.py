@@ -17,6 +17,7 @@ from xpu_extension import ops
 from xpu_extension._compat.triton_api import compile_variant
 from xpu_extension._compat.triton_stages import triton_target
 from xpu_extension.ops.core.targets import TARGETS
+from xpu_extension.ops.engines import fused
 
 SM_90 = triton_target(TARGETS["sm_90"])
 
@@ -38,6 +39,7 @@ def kernels_in_the_source():
 def launched_kernels():
     """The source has those that no benchmark reaches, and the benchmarks those that run as a single program."""
     kernels = kernels_in_the_source() | {variant.kernel for variant in benchmark_variants(TARGETS["sm_90"].device)}
+    kernels -= {fused.fused_linear, fused.fused_tiles}  # they need a graph's body, so compiler/ builds them
     return sorted(kernels, key=lambda kernel: kernel.__name__)
 
 
