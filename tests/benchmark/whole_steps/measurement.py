@@ -1,7 +1,9 @@
 """The measurement of one workload in one column. It needs a fresh process."""
 
+import copy
 import functools
 import gc
+import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -23,12 +25,17 @@ def measure(name: str, column: str, device: str, cache: Path) -> Iterator[dict]:
     """Yields twice: after the first steps, which may share the machine, and after the timing, which may not."""
     use_caches(cache)
     workload = WORKLOADS[name].build(device, is_small(device))
+    seeds = range(SEED + 1, SEED + WORKLOADS[name].seeds)
+    weights = copy.deepcopy(workload.model.state_dict()) if seeds else None
     start = clock(device)
     block = _BLOCKS[column](workload, device)
     if block is None:
         yield {"unchanged": True}
         return
     entry = _first_steps(workload, block, device, start)
+    others = [_losses_from(weights, seed, workload, block) for seed in seeds]
+    entry["losses"] = [statistics.fmean(step) for step in zip(entry["losses"], *others, strict=True)]
+    del weights
     if column != "native":
         with eager():
             workload.step()  # it has libraries to load too
@@ -81,6 +88,14 @@ def _first_steps(workload, block, device, start):
     if report is None:
         return entry
     return entry | counts(report) | ({} if report.hits else {"error": "no Triton kernel ran"})
+
+
+def _losses_from(weights, seed, workload, block):
+    workload.restart(weights)
+    torch.manual_seed(seed)
+    with block():
+        results = [workload.step() for _ in range(CHECKED_STEPS)]
+    return [workload.loss_of(result) for result in results]
 
 
 def _release_memory(device):

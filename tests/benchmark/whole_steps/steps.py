@@ -48,6 +48,10 @@ class Training(Step):
     def step(self):
         return functools.reduce(torch.add, map(self._update, self.losses))
 
+    def restart(self, weights: dict):
+        self.model.load_state_dict(weights)
+        self.optimizer.state.clear()
+
     def _update(self, loss_of_model):
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
             loss = loss_of_model(self.model)

@@ -13,6 +13,8 @@ from tests.benchmark.results import STEP_GROUP, Results
 from tests.benchmark.whole_steps import measurement, schedule
 from tests.benchmark.whole_steps.agreement import checked
 from tests.benchmark.whole_steps.schedule import Job, Schedule, measure_steps
+from tests.benchmark.whole_steps.steps import Training
+from tests.benchmark.whole_steps.workloads import WORKLOADS, Workload
 
 
 @pytest.fixture
@@ -63,6 +65,22 @@ def test_compiled_model_runs_in_its_own_turns_only(measured, monkeypatch):
     monkeypatch.setattr(torch, "compile", wrap)
     assert "step_ms" in measured("ppo", "compile")
     assert len(calls) == measurement.CHECKED_STEPS + 1
+
+
+def test_losses_are_means_over_seeds_from_the_same_start(measured, monkeypatch):
+    def noisy(small):
+        model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(8, 1))
+        adam = functools.partial(torch.optim.Adam, lr=0.1)
+        return Training(model, lambda model: model(torch.ones(4, 8)).square().mean(), optimizer=adam)
+
+    def losses(seed, seeds):
+        monkeypatch.setattr(measurement, "SEED", seed)
+        monkeypatch.setitem(WORKLOADS, "noisy", Workload(noisy, 0, seeds=seeds))
+        return measured("noisy", "native")["losses"]
+
+    alone = torch.tensor([losses(seed, 1) for seed in (5, 6, 7)])
+    assert alone.std(0).all()
+    assert losses(5, 3) == pytest.approx(alone.mean(0).tolist())
 
 
 def test_time_does_not_count_without_a_hit(measured, monkeypatch):

@@ -14,6 +14,7 @@ class Workload:
     make: Callable[[bool], Step]  # make(small), on the default device
     gigabytes: float  # an estimate of eager's peak, which decides how many first steps run side by side
     compiles: bool = True  # False where shapes follow the data, or the step is not a call of the model
+    seeds: int = 1  # the checked losses are means over this many, where dropout alone moves one by several percent
 
     def build(self, device, small=False) -> Step:
         """The same weights and batch every time. Call it outside any block."""
@@ -34,7 +35,7 @@ WORKLOADS = {
     "dit": Workload(vision.dit, 12),
     "sd_unet": Workload(vision.sd_unet, 5),
     "gnn": Workload(graphs_and_policies.gnn, 11),
-    "bert_finetune": Workload(language.bert_finetune, 4),
+    "bert_finetune": Workload(language.bert_finetune, 4, seeds=8),
     "ppo": Workload(graphs_and_policies.ppo, 0.2),
     "detection": Workload(vision.detection, 6, compiles=False),
     "sampling": Workload(language.sampling, 3, compiles=False),
