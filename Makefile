@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q
 PARALLEL := -n auto --maxprocesses 16 --dist worksteal
 
-.PHONY: demo quick test test-verify test-benchmarks test-oldest random-graphs lint benchmark
+.PHONY: demo quick test test-verify test-benchmarks test-oldest random-graphs families lint benchmark
 
 demo: $(READY)
 	$(BIN)/python -m xpu_extension demo
@@ -31,6 +31,9 @@ test-oldest:
 
 random-graphs: $(READY)
 	$(BIN)/python -m tests.verify.compiler.random_graphs --seeds $(SEEDS) --jobs $(JOBS)
+
+families: $(READY)
+	$(BIN)/python -m tests.verify.compiler.families --jobs $(JOBS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -197,5 +197,4 @@ def test_dump_writes_a_scripts_kernels(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "timm/vision_transformer"])
 def test_a_family_of_models(family, device):
     families = pytest.importorskip("tests.verify.compiler.families")
-    with families.exact_convolutions():
-        families.check_family(device, *families.prepared(family, device))
+    families.Trial(family, families.USES["training"], device).check()
