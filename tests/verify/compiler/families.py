@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from tests.model_libraries import transformers
 from tests.verify.compiler.against_eager import fusing
 from tests.verify.compiler.tiny_models import BATCH, LENGTH, every_family, tiny
-from xpu_extension import compile, explain
+from xpu_extension import StrictError, compile, explain
 
 
 class Use(NamedTuple):
@@ -82,9 +82,18 @@ class Trial:
             for wanted, *near in zip(self.expected, *map(self.results, nudged), strict=True)
         ]
 
+    def _compiled_results(self, strict):
+        self.compiled = compile(copy.deepcopy(self.model))
+        with fusing(self.device, strict=strict):
+            return self.results(self.compiled)
+
     def check(self):
-        with fusing(self.device):
-            ours = self.results(compile(self.model))
+        try:
+            ours = self._compiled_results(strict=True)
+        except StrictError as error:
+            if "complex dtype" not in str(error):  # Triton has none, so PyTorch runs those ops between the groups
+                raise
+            ours = self._compiled_results(strict=False)
         for index, (got, wanted, allowed) in enumerate(zip(ours, self.expected, self.allowed, strict=True)):
             error = (got - wanted).norm()
             assert error <= allowed, f"result {index} is off by {error:.2g} of {wanted.norm():.2g}, over {allowed:.2g}"
@@ -107,7 +116,7 @@ def _verdict(family, use, device):
         trial.check()
     except Exception as error:
         return "FAILED", repr(error)
-    explanation = explain(trial.model)
+    explanation = explain(trial.compiled)
     return "passed", " ".join([str(explanation).splitlines()[0], *explanation.notes[:1]])
 
 
