@@ -294,8 +294,8 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
   // Never deleted, because a registration may outlive the Python object.
   py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override", py::module_local())
       .def(py::init([](const std::string& name, const std::string& overload, const std::string& device_type,
-                       const Addresses& functions, size_t arguments, std::array<size_t, 5> outcomes,
-                       size_t max_plans, py::handle without_block) {
+                       const Addresses& functions, size_t arguments, std::array<size_t, 5> outcomes, size_t max_plans,
+                       py::handle without_block) {
         auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
         return new Override{op,
                             c10::Device(device_type).type(),
