@@ -36,6 +36,13 @@ USES = {
     "autocast": Use(autocast=True),
     "shapes": Use(shapes=((BATCH, LENGTH), (3, 11), (5, 6))),
 }
+# A model with complex ops cannot run in a strict block, so its fallbacks are held to these instead.
+REASONS_WITH_COMPLEX_OPS = {
+    "complex dtype",
+    "lazily negated, conjugated or zero tensor",
+    "empty tensor",
+    "native is faster",
+}
 
 
 def _step(model, inputs, use, device):
@@ -84,8 +91,10 @@ class Trial:
 
     def _compiled_results(self, strict):
         self.compiled = compile(copy.deepcopy(self.model))
-        with fusing(self.device, strict=strict):
-            return self.results(self.compiled)
+        with fusing(self.device, strict=strict) as report:
+            results = self.results(self.compiled)
+        assert strict or {reason for _, reason in report.fallbacks} <= REASONS_WITH_COMPLEX_OPS, str(report)
+        return results
 
     def check(self):
         try:
