@@ -8,6 +8,7 @@ print(report)
 from . import _moved  # noqa: F401
 from ._base.errors import StrictError
 from ._compiler.api import compile, explain, uncompile
+from ._custom_ops.linear_cross_entropy.api import linear_cross_entropy
 from ._custom_ops.norm_multiply_dropout.api import NormMultiplyDropout, norm_multiply_dropout
 from ._dispatch.api import disable, enable, is_enabled, use_open_triton
 from ._fusion.api import fuse, unfuse
@@ -28,6 +29,7 @@ __all__ = [
     "explain",
     "fuse",
     "is_enabled",
+    "linear_cross_entropy",
     "norm_multiply_dropout",
     "registered_ops",
     "uncompile",

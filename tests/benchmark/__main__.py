@@ -10,10 +10,11 @@ from pathlib import Path
 
 from tests.benchmark.cases import CASES, GROUPS, PAGE
 from tests.benchmark.checks import default_device
+from tests.benchmark.logits.schedule import ROWS, measure_logits
 from tests.benchmark.models.isolation import start_server
 from tests.benchmark.peers import PEERS
 from tests.benchmark.processes import ROOT, WORKER, fill_in, warm_caches
-from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, STEP_GROUP, Results
+from tests.benchmark.results import HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.tables import summary
 from tests.benchmark.whole_steps.schedule import COLUMNS, measure_steps
 from tests.benchmark.whole_steps.workloads import LIBRARIES, WORKLOADS
@@ -24,7 +25,7 @@ PYTEST += ["tests/benchmark/base_op", "tests/benchmark/fused_op", "tests/benchma
 
 
 def parse_options():
-    groups = [*GROUPS, HOST_GROUP, MODEL_GROUP, STEP_GROUP]
+    groups = [*GROUPS, HOST_GROUP, MODEL_GROUP, STEP_GROUP, LOGITS_GROUP]
     parser = argparse.ArgumentParser(prog="python -m tests.benchmark", description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=groups, help="default: all, unless --models or --steps is given")
     parser.add_argument("--models", nargs="+", metavar="NAME", help="default: all")
@@ -63,8 +64,9 @@ def parse_options():
         return options
     if MODEL_GROUP in options.groups:
         options.models = choose_models(options.models, parser)
-    if STEP_GROUP in options.groups:
+    if {STEP_GROUP, LOGITS_GROUP} & set(options.groups):
         start_server()
+    if STEP_GROUP in options.groups:
         options.steps = list(dict.fromkeys(options.steps or WORKLOADS))
     return options
 
@@ -91,14 +93,20 @@ def stage(name):
 def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | None, steps: list[str] | None) -> Results:
     """Save results that name every case, so that one which is never reached shows as a gap."""
     rows = {group: {case.name: {} for case in CASES if case.group == group} for group in groups}
+    has_logits = LOGITS_GROUP in groups
     if not any(rows.values()):
-        peers = [name for name in peers if name in ("compile", "liger") and models]
+        peers = [
+            name for name in peers if (name == "compile" and models) or (name == "liger" and (models or has_logits))
+        ]
     results = Results.start(default_device(), groups=rows, peers=peers, path=path)
     if models:
         results.groups[MODEL_GROUP] = {name: {} for name in models}
         results.versions |= {library: metadata.version(library) for library in ("transformers", "timm")}
     if steps:
         results.groups[STEP_GROUP] = {name: {} for name in steps}
+    if has_logits:
+        results.groups[LOGITS_GROUP] = {name: {} for name in ROWS}
+    if steps or has_logits:
         for library in LIBRARIES:
             with suppress(metadata.PackageNotFoundError):
                 results.versions[library] = metadata.version(library)
@@ -118,7 +126,7 @@ def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | No
 def measure(results: Results, options) -> bool:
     """Fill in the saved results. Tell whether everything of ours passed."""
     limit = options.limit
-    passed = set(results.groups) <= {MODEL_GROUP, STEP_GROUP} or measure_calls(results, limit)
+    passed = set(results.groups) <= {MODEL_GROUP, STEP_GROUP, LOGITS_GROUP} or measure_calls(results, limit)
     if models := list(results.groups.get(MODEL_GROUP, ())):
         from tests.benchmark.models.schedule import measure_models
 
@@ -127,6 +135,9 @@ def measure(results: Results, options) -> bool:
     if options.steps:
         with stage("timing the whole steps"):  # compilers that run side by side need the longer limit
             passed &= measure_steps(Results.load(results.path), options.steps, options.columns, 2 * limit, options.jobs)
+    if LOGITS_GROUP in results.groups:
+        with stage("timing the ways without logits"):
+            passed &= measure_logits(Results.load(results.path), 2 * limit, options.jobs)
     return passed
 
 

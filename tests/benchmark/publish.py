@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.benchmark.chart import draw, draw_models, draw_steps
-from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, STEP_GROUP, Results
+from tests.benchmark.results import HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.tables import figure, heading, section
 
 
@@ -20,7 +20,7 @@ def publish(results: Results, groups: list[str], page: Path) -> list[str]:
         elif group == STEP_GROUP:
             draw_steps(results, chart)
             body = f"![Speed-up over eager by workload]({chart.name})\n\n{body}"
-        elif group != HOST_GROUP:
+        elif group not in (HOST_GROUP, LOGITS_GROUP):
             draw(results, group, chart)
             body = f"![Share of the floor by case]({chart.name})\n\n{body}"
         text = _replace_section(text, group, body)

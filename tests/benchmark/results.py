@@ -10,7 +10,8 @@ leaves the step as it was.
 
 A whole step's columns are "native", "ours", "fused", "compiled" (our `compile`) and "compile" (PyTorch's).
 Each holds the figures of a model's "ours", with
-`device_ms`, the `losses` of its first steps, and `side_by_side` if those shared the machine.
+`device_ms`, the `losses` of its first steps, and `side_by_side` if those shared the machine. The group of logits
+has the same without the eager steps, or `tokens` for the longest sequence.
 """
 
 import json
@@ -24,6 +25,7 @@ import torch
 HOST_GROUP = "host"
 MODEL_GROUP = "models"
 STEP_GROUP = "steps"
+LOGITS_GROUP = "logits"
 
 
 def describe(error: BaseException) -> str:

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 
 from tests.benchmark.peers import PEERS
-from tests.benchmark.results import HOST_GROUP, MODEL_GROUP, STEP_GROUP, Results
+from tests.benchmark.results import HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.whole_steps.agreement import checked, loss_gap
 
 LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "fused": "with fuse", "cold": "ours with a cold cache"}
@@ -17,7 +17,16 @@ WHOLE_STEP_LABELS = {
     "compiled": "compile",
     "compile": "torch.compile",
 }
+LOGITS_LABELS = {
+    "native": "eager",
+    "liger": "Liger",
+    "ours": "ours",
+    "fused": "fuse, deferred",
+    "undeferred": "compile, not deferred",
+    "compiled": "compile",
+}
 HEADINGS = {
+    LOGITS_GROUP: "Training without logits",
     STEP_GROUP: "Whole steps",
     "conv": "Batch norm, pooling, upsampling and padding",
     "tail": "Indexing, small ops and scans",
@@ -94,6 +103,10 @@ def section(results: Results, group: str) -> str:
         rows = checked(rows)
         notes = "\n".join(_notes(rows, WHOLE_STEP_LABELS, {}, WHOLE_STEP_LABELS))
         return f"{setting(results)}.\n\n{_whole_step_tables(rows)}\n\n{notes}".strip()
+    if group == LOGITS_GROUP:
+        rows = checked(rows)
+        notes = "\n".join(_notes(rows, LOGITS_LABELS, results.failures, LOGITS_LABELS))
+        return f"{setting(results)}.\n\n{_logits_tables(rows)}\n\n{notes}".strip()
     if group == MODEL_GROUP:
         notes = "\n".join([*_notes(rows, ["native", "cold", *STEP_COLUMNS], {}), *_cache_notes(rows)])
         return f"{setting(results)}.\n\n{_model_tables(rows)}\n\n{notes}".strip()
@@ -149,6 +162,21 @@ def _whole_step_tables(rows):
         table("difference in loss", "eager's loss", loss),
     ]
     return "\n\n".join(map(markdown, [wall, *others]))
+
+
+def _logits_tables(rows):
+    def cell(row, column):
+        if tokens := figure(row, column, "tokens"):
+            return f"{tokens:,} tokens"
+        peak = ratio(figure(row, column, "peak_bytes"), 1e9)
+        return f"{_cell(figure(row, column, 'step_ms'))} / {_cell(peak, '{:.2f}')}"
+
+    def table(title, columns):
+        body = [[name, *(cell(row, one) for one in columns)] for name, row in rows.items() if columns[-1] in row]
+        return markdown([[title, *(LOGITS_LABELS[column] for column in columns)], *body])
+
+    layers = table("tokens x hidden x vocabulary, ms / GB", ["native", "liger", "ours"])
+    return f"{layers}\n\n{table('whole step, ms / GB', [column for column in LOGITS_LABELS if column != 'ours'])}"
 
 
 def _model_tables(rows):

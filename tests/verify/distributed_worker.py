@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.verify.compiler.against_eager import Gated, fusing
+from tests.verify.deferring import models as deferring
 from tests.verify.fusion.compare import assert_close, fused_ops, with_fused_copy
 from tests.verify.fusion.modules import Layer, rows
 from tests.verify.small_model import EVERYTHING, assert_served, build
@@ -147,10 +148,46 @@ def hits_of_compiled(parallelize, mesh, device):
     return dict(report.hits)
 
 
+def deferring_ddp(model, mesh):
+    """This option makes DDP search the outputs, and pass them through a function of its own."""
+    return DistributedDataParallel(model, bucket_cap_mb=1e-4, find_unused_parameters=True)
+
+
+def deferring_fsdp2(model, mesh):
+    for module in (model.head, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return model
+
+
+def hits_of_deferring(parallelize, mesh, device):
+    """The same with deferred logits, whose loss is first inside the model and then outside."""
+
+    def train(change):
+        torch.manual_seed(0)
+        model = parallelize(change(deferring.Model().to(device)), mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0, foreach=False)
+        torch.manual_seed(dist.get_rank())
+        for is_inside in (True, False):
+            optimizer.zero_grad()
+            tokens = deferring.tokens_on(device)
+            loss, logits = model(tokens, tokens) if is_inside else (None, model(tokens))
+            (loss if is_inside else deferring.next_token_loss(logits, tokens)).backward()
+            optimizer.step()
+        return [logits.sin(), *[whole(one) for parameter in model.parameters() for one in (parameter, parameter.grad)]]
+
+    for change in (deferring.compiled, deferring.fused):
+        with use_open_triton(device=device.type, include=[]) as report:
+            ours = train(change)
+        torch.testing.assert_close(ours, train(lambda model: model))
+        assert report.hits[deferring.DEFERRED] == 2 and deferring.reasons(report) <= {"forced by sin"}, str(report)
+    return dict(report.hits)
+
+
 SCHEMES = {
     hits_under: (ddp, fsdp2, tensor_parallel),
     hits_of_fused: (fused_ddp, fused_fsdp2),
     hits_of_compiled: (compiled_inside_ddp, compiled_around_ddp, compiled_fsdp2),
+    hits_of_deferring: (deferring_ddp, deferring_fsdp2),
 }
 
 

@@ -22,6 +22,7 @@ ORDER = [
         "_launchers",
         "_dispatch",
         "_custom_ops",
+        "_deferring",
         "_fusion",
         "_compiler",
         "_tools",

@@ -182,6 +182,19 @@ def is_plain_eager() -> bool:
     return forward_ad._current_level < 0 and not torch._C._is_tracing()
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward AD or an exporter is at work. None of them can follow an op of ours."""
+    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` holds in any Dynamo frame
+    is_tracing = is_exporting or torch.jit.is_tracing()
+    return is_tracing or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@functools.cache
+def multiplies_into_fp32(device: torch.device) -> bool:
+    """Whether `addmm` takes an `out_dtype` there."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     with without_torch_function(), torch._C._DisableTorchDispatch():

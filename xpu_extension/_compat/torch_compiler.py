@@ -22,6 +22,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node, _symbolic_trace
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -45,6 +46,32 @@ def pytorchs_decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any
 def save_always(node: Node) -> None:
     """Even inside a checkpoint."""
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def is_plain_fake(example: object) -> bool:
+    """Whether an example in Dynamo's graph stands for a dense tensor, of no subclass and under no transform."""
+    return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
+
+
+@contextlib.contextmanager
+def restoring_modes_on_error(device_type: str) -> Iterator[None]:
+    """Dynamo's graph enters and leaves autocast and `no_grad` by calls, which an error skips."""
+    autocast, trains = (
+        (torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)),
+        torch.is_grad_enabled(),
+    )
+    torch.autocast_increment_nesting()
+    depth = torch.autocast_decrement_nesting()
+    try:
+        yield
+    except BaseException:
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() > depth:
+            torch.clear_autocast_cache()
+        torch.set_autocast_enabled(device_type, autocast[0])
+        torch.set_autocast_dtype(device_type, autocast[1])
+        torch.set_grad_enabled(trains)
+        raise
 
 
 def frame_name() -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .._compat.torch_backends import offer_backend
+from .._fusion.output_layer import vocabulary_of
 from .forward import STORED_NAME, CompiledFunction, install, uninstall
 
 if TYPE_CHECKING:
@@ -31,7 +32,12 @@ def _entry_points(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             yield from _entry_points(child)
     else:
-        yield from [one for one in module.modules() if one is module or hasattr(type(one), "generate")]
+        vocabulary = vocabulary_of(module)
+        for one in module.modules():
+            # Where FSDP shards an output layer by itself, it is called between graphs, and Dynamo would pass it over.
+            is_output_layer = isinstance(one, nn.Linear) and one.in_features < one.out_features == vocabulary
+            if one is module or hasattr(type(one), "generate") or is_output_layer:
+                yield one
 
 
 def _compiled_function(model: object) -> CompiledFunction | None:
@@ -47,17 +53,24 @@ def _original(model: Any, compiled: CompiledFunction) -> Any:
     return compiled.function if model is compiled else MethodType(compiled.function, model.__self__)
 
 
-def compile(model: T) -> T:
+def compile(model: T, *, defer_logits: bool | None = None) -> T:
     """Fuse whatever a model computes. A module changes in place and is returned. A function is wrapped.
 
     PyTorch captures its graphs at the first call, by the rules of `torch.compile`. No block is needed.
+
+    Args:
+        model: A module or a function.
+        defer_logits: Whether an output layer leaves its logits unevaluated, for a cross entropy to take in chunks.
+            None does so where they are large enough to gain, and True at any size.
     """
+    if defer_logits is not None and not isinstance(defer_logits, bool):
+        raise TypeError(f"defer_logits must be True, False or None, not {defer_logits!r}")
     if isinstance(model, nn.Module):
         for module in _entry_points(model):
-            install(module)
+            install(module, defer_logits)
         return model
     compiled = _compiled_function(model)
-    return cast(T, CompiledFunction(_original(model, compiled) if compiled else model))
+    return cast(T, CompiledFunction(_original(model, compiled) if compiled else model, defer_logits))
 
 
 def uncompile(model: T) -> T:

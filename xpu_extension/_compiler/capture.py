@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from .._compat.torch_api import hide_from_dynamo
 from .._custom_ops.dropout_mask import dropout_mask
 from .._runtime import blocks
 from .decompositions import DECOMPOSITIONS, share_seeds
+from .deferring import Tail
 from .graph import CompiledGraph, count_fallback
 from .lowering.rules import RULES
 from .rewrites import rewritten
@@ -36,6 +38,7 @@ class _Running(threading.local):
     """Of the compiled model or function that is now running on this thread."""
 
     def __init__(self) -> None:
+        self.model: torch.nn.Module | None = None
         self.captures: dict[Capture, None] | None = None
         self.failures: dict[CodeType, torch_compiler.Failure] = {}
         """The frames that could not be captured in this call."""
@@ -52,10 +55,11 @@ def _refuse_double_backward(gradients: Any) -> None:
 class Capture:
     """One graph of Dynamo's, between two graph breaks."""
 
-    def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
+    def __init__(self, module: GraphModule, example_inputs: Sequence[Any], defer_logits: bool | None) -> None:
         self.name, self.ends_with = torch_compiler.frame_name(), torch_compiler.graph_break_of(module)
         self.graphs: list[CompiledGraph] = []
         self._visible: int | None = None
+        self.tail = Tail(module, defer_logits, running.model)
         self._eager = rewritten(module).forward
         self._compiled, self._mutated = torch_compiler.through_autograd(
             module, example_inputs, self._compile, self._partition, DECOMPOSITIONS
@@ -80,6 +84,10 @@ class Capture:
     def run(self, *inputs: Any) -> Any:
         if running.captures is not None:
             running.captures[self] = None
+        grad_enabled = torch.is_grad_enabled()
+        return self.tail.run(self._run_graph(inputs), inputs, grad_enabled)
+
+    def _run_graph(self, inputs: Sequence[Any]) -> Any:
         if self._compiled is None or (self._mutated and self._overlaps(inputs)):
             count_fallback(blocks.current(), "a changed input overlaps another")
             return self._eager(*inputs)
@@ -116,5 +124,15 @@ def open_triton(module: GraphModule, example_inputs: Sequence[Any], **options: A
     """`torch.compile(..., backend="open_triton")`."""
     if given := [name for name, value in options.items() if value not in (None, "default", {})]:
         raise TypeError(f"the open_triton back end takes no {' or '.join(given)}")
-    with blocks.turned_off():
-        return Capture(module, example_inputs).run
+    return backend_for(False)(module, example_inputs)
+
+
+@functools.cache
+def backend_for(defer_logits: bool | None) -> Callable[..., Any]:
+    """Dynamo keeps apart the graphs of different back ends."""
+
+    def open_triton(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        with blocks.turned_off():
+            return Capture(module, example_inputs, defer_logits).run
+
+    return open_triton

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .._runtime.report import Outcome
 from .function import Captured
 from .graph import CompiledGraph, PieceRunner
 from .planning import Planned
@@ -50,12 +51,17 @@ def _graph(region: str, graph: CompiledGraph) -> Graph:
     return Graph(region, graph.role, groups, not_fused)
 
 
+def _logits(region: str, outcomes: Counter[Outcome]) -> str:
+    counts = [f"{'deferred' if isinstance(one, str) else one[1]} ({count})" for one, count in outcomes.items()]
+    return f"Logits in {region}: {', '.join(counts)}"
+
+
 class Explanation(NamedTuple):
     """Printing it gives a summary. Each graph is told as it last ran."""
 
     graphs: list[Graph]
     notes: list[str]
-    """The graph breaks, and the functions that run as they are."""
+    """The graph breaks, the functions that run as they are, and what became of logits."""
 
     @classmethod
     def of(cls, compiled: Sequence[Captured | None]) -> Explanation:
@@ -64,6 +70,7 @@ class Explanation(NamedTuple):
         captures = dict.fromkeys([capture for one in compiled if one for capture in list(one.captures)])
         notes = [f"Graph break in {one.name}: {one.ends_with}" for one in captures if one.ends_with]
         notes += [f"{name} runs as it is: {why}" for one in compiled if one for name, why in one.uncaptured.items()]
+        notes += [_logits(one.name, one.tail.outcomes) for one in captures if one.tail.outcomes]
         return cls([_graph(one.name, graph) for one in captures for graph in one.graphs], list(dict.fromkeys(notes)))
 
     def __repr__(self) -> str:

@@ -27,14 +27,15 @@ STORED_NAME = "_xpu_extension_compiled"
 
 
 @hide_from_dynamo
-def _captured(function: Callable[..., Any] | type[nn.Module]) -> Captured:
+def _captured(function: Callable[..., Any] | type[nn.Module], defer_logits: bool | None) -> Captured:
     from .function import Captured, forward_of
 
-    return Captured(forward_of(function) if isinstance(function, type) else function)
+    return Captured(forward_of(function) if isinstance(function, type) else function, defer_logits)
 
 
 class CompiledForward(InstanceForward):
     stored_name = STORED_NAME
+    defer_logits: bool | None = None
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -42,7 +43,11 @@ class CompiledForward(InstanceForward):
         self.captured: Captured | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledForward, (self.module(),), {"own": self.own, "is_on": self.is_on}
+        return (
+            CompiledForward,
+            (self.module(),),
+            {"own": self.own, "is_on": self.is_on, "defer_logits": self.defer_logits},
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
@@ -51,7 +56,7 @@ class CompiledForward(InstanceForward):
         if torch.compiler.is_dynamo_compiling() or not self.is_on:
             return self.own(*args, **kwargs) if self.own else type(module).forward(module, *args, **kwargs)
         if self.captured is None:
-            self.captured = _captured(type(module))
+            self.captured = _captured(type(module), self.defer_logits)
         return self.captured(module, self.own, *args, **kwargs)
 
     def replicate(self) -> nn.Module:
@@ -64,7 +69,7 @@ class CompiledForward(InstanceForward):
         return replica
 
 
-def install(module: nn.Module) -> None:
+def install(module: nn.Module, defer_logits: bool | None) -> None:
     own = module.__dict__
     known = own.get(STORED_NAME)
     if known and own.get("forward") is not known and is_usual(module, own.get("forward"), STORED_NAME):
@@ -75,7 +80,10 @@ def install(module: nn.Module) -> None:
         forward = CompiledForward(module)
         forward.own = None if is_usual(module, own.get("forward"), STORED_NAME) else own["forward"]
         own.update({"forward": forward, STORED_NAME: forward, REPLICATE: forward.replicate})
-    own[STORED_NAME].is_on = True
+    forward = own[STORED_NAME]
+    if forward.defer_logits is not defer_logits:
+        forward.defer_logits, forward.captured = defer_logits, None
+    forward.is_on = True
 
 
 def uninstall(module: nn.Module) -> None:
@@ -98,9 +106,9 @@ def uninstall(module: nn.Module) -> None:
 
 
 class CompiledFunction:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], defer_logits: bool | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.is_on = function, True
+        self.function, self.defer_logits, self.is_on = function, defer_logits, True
         self.captured: Captured | None = None
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -109,7 +117,7 @@ class CompiledFunction:
         with suppress(AttributeError, ImportError, ValueError):
             if name and pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
                 return name
-        return CompiledFunction, (self.function,), {"is_on": self.is_on}
+        return CompiledFunction, (self.function, self.defer_logits), {"is_on": self.is_on}
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else MethodType(self, instance)
@@ -118,5 +126,5 @@ class CompiledFunction:
         if torch.compiler.is_dynamo_compiling() or not self.is_on:
             return self.function(*args, **kwargs)
         if self.captured is None:
-            self.captured = _captured(self.function)
+            self.captured = _captured(self.function, self.defer_logits)
         return self.captured(*args, **kwargs)

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
+from torch import nn
+
 from .._base.errors import StrictError, warn_once
 from .._compat import torch_compiler
 from .._compat.torch_api import hide_from_dynamo, is_plain_eager
 from .._runtime import blocks
-from .capture import Capture, open_triton, running
+from .capture import Capture, backend_for, running
 from .graph import count_fallback
 
 
@@ -32,26 +34,28 @@ def _note_failure(code: CodeType, failure: torch_compiler.Failure) -> None:
 
 
 class Captured:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], defer_logits: bool | None) -> None:
         self.captures: dict[Capture, None] = {}
         self.uncaptured: dict[str, str] = {}
         """The reason, by the name of each function that runs as it is."""
         self._given_up: dict[CodeType, torch_compiler.Failure] = {}
         self._original = function
-        self._function = torch_compiler.optimized(function, open_triton, self._given_up, _note_failure)
+        self._function = torch_compiler.optimized(function, backend_for(defer_logits), self._given_up, _note_failure)
 
     @hide_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_plain_eager() or torch_compiler.is_fx_tracing():
             count_fallback(blocks.current(), "under a mode or a transform")
             return self._original(*args, **kwargs)
-        outer = running.captures, running.failures
+        outer = running.model, running.captures, running.failures
         failures: dict[CodeType, torch_compiler.Failure] = {}
+        if running.model is None and args and isinstance(args[0], nn.Module):
+            running.model = args[0]
         running.captures, running.failures = self.captures, failures
         try:
             result = self._function(*args, **kwargs)
         finally:
-            running.captures, running.failures = outer
+            running.model, running.captures, running.failures = outer
         # Had the call raised, the failure would have been the user's own error, which the next call may not repeat.
         if failures:
             self._give_up(failures)

@@ -47,7 +47,7 @@ def _grouped(rows: Sequence[tuple[str, str]]) -> Iterator[str]:
         yield f"{len(names):>5}  {labels[key]:<{width}}  {key[1]}"
 
 
-def fuse(model: nn.Module, *, exclude: Names = None) -> Fusions:
+def fuse(model: nn.Module, *, exclude: Names = None, defer_logits: bool = False) -> Fusions:
     """Give each module that computes a known pattern a forward that runs it as one op. The model changes in place.
 
     The ops run inside `use_open_triton()`. Elsewhere a module runs its original forward.
@@ -56,15 +56,29 @@ def fuse(model: nn.Module, *, exclude: Names = None) -> Fusions:
         model: Any module. Its parameters, buffers, hooks and classes stay as they are.
         exclude: Patterns to leave alone: "rms_norm", "layer_norm", "tanh_gelu", "quick_gelu", "gated_mlp",
             "group_norm" or "instance_norm". The last two keep a channels_last input channels_last.
+        defer_logits: The output layer leaves its logits unevaluated, for a cross entropy to take in chunks. This
+            needs no block.
     """
     from .forecast import forecast
+    from .output_layer import DeferringForward, obstacle_to_deferring, output_layers
 
     _require_module(model)
     excluded = _patterns(exclude)
-    found = Fusions()
+    if not isinstance(defer_logits, bool):
+        raise TypeError(f"defer_logits must be True or False, not {defer_logits!r}")
+    layers = output_layers(model) if defer_logits else []
+    found = Fusions(near_misses=[NearMiss("", "it has no output layer to defer")] * (defer_logits and not layers))
     absorbed: set[int] = set()
     for name, module in model.named_modules():
+        if isinstance(module.__dict__.get(STORED_NAME), DeferringForward):
+            uninstall(module)
+        obstacle = obstacle_to_deferring(module) if module in layers else None
+        if module in layers and obstacle is None:
+            install(module, DeferringForward(module))
+            found.append(Fused(name, "deferred_logits"))
+            continue
         patterns, miss, parts = forecast(module, excluded)
+        miss = obstacle or miss
         known = module.__dict__.get(STORED_NAME)
         if known is not None and (not patterns or known.excluded != excluded or known.module() is not module):
             uninstall(module)

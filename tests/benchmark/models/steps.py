@@ -43,7 +43,7 @@ def alternate(
         before_round(index)
         for prefix, side in [("eager_", eager), ("", block)][:: -1 if index % 2 else 1]:
             with side():
-                samples[prefix].append(_measure_step(workload, device))
+                samples[prefix].append(measure_step(workload, device))
     return {
         prefix + key: statistics.median(step[key] for step in steps)
         for prefix, steps in samples.items()
@@ -61,7 +61,7 @@ def kernel_ms(step: Callable[[], object], device) -> float:
     return sum(event.self_device_time_total for event in events if not event.is_user_annotation) / 1e3
 
 
-def _measure_step(workload, device):
+def measure_step(workload, device):
     on_gpu = torch.device(device).type == "cuda"
     workload.model.zero_grad(set_to_none=True)  # or the last step's gradients could set the peak
     if on_gpu:

@@ -8,10 +8,10 @@ OTHER_MASKS_TOLERANCE = 0.05
 
 
 def checked(rows: dict) -> dict:
-    """The rows in the workloads' order, with an error in each entry whose losses are not known to agree."""
+    """The rows, the workloads' first, with an error in each entry whose losses are not known to agree."""
     return {
         name: {column: _checked(entry, column, rows[name]) for column, entry in rows[name].items()}
-        for name in WORKLOADS
+        for name in WORKLOADS | rows
         if name in rows
     }
 
@@ -27,7 +27,7 @@ def _checked(entry, column, row):
         return entry
     if not (expected := row.get("native", {}).get("losses")):
         return entry | {"error": "there are no losses of eager's to compare with"}
-    tolerance = OTHER_MASKS_TOLERANCE if column in ("compiled", "compile") else LOSS_TOLERANCE
+    tolerance = OTHER_MASKS_TOLERANCE if column in ("compiled", "undeferred", "compile") else LOSS_TOLERANCE
     for step, pair in enumerate(zip(entry["losses"], expected, strict=True), 1):
         if error := differs(f"loss of step {step}", *pair, tolerance):
             return entry | {"error": error}

@@ -32,14 +32,14 @@ def measure(name: str, column: str, device: str, cache: Path) -> Iterator[dict]:
     if block is None:
         yield {"unchanged": True}
         return
-    entry = _first_steps(workload, block, device, start)
+    entry = first_steps(workload, block, device, start)
     others = [_losses_from(weights, seed, workload, block) for seed in seeds]
     entry["losses"] = [statistics.fmean(step) for step in zip(entry["losses"], *others, strict=True)]
     del weights
     if column != "native":
         with eager():
             workload.step()  # it has libraries to load too
-    yield entry | {"held_bytes": _release_memory(device)}
+    yield entry | {"held_bytes": release_memory(device)}
     yield _steady_steps(workload, block, device)
 
 
@@ -78,7 +78,7 @@ _BLOCKS = {
 }
 
 
-def _first_steps(workload, block, device, start):
+def first_steps(workload, block, device, start):
     torch.manual_seed(SEED)
     with block() as report:
         results = [workload.step()]
@@ -98,7 +98,7 @@ def _losses_from(weights, seed, workload, block):
     return [workload.loss_of(result) for result in results]
 
 
-def _release_memory(device):
+def release_memory(device):
     """Leave the device to the other processes, and give the bytes that this one keeps."""
     if is_small(device):
         return 0

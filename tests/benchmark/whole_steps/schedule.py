@@ -4,8 +4,10 @@ Each pair of workload and column is a job with a process of its own. Between its
 waits, and keeps only its model on the device, so nothing is built or compiled twice.
 """
 
+import math
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -36,13 +38,12 @@ class Job:
     deadline: float = 0
 
 
+def usable_memory(results: Results) -> float:
+    return USABLE_SHARE * torch.cuda.get_device_properties(results.device).total_memory if results.card else math.inf
+
+
 def measure_steps(results: Results, names: list[str], columns: list[str], seconds: float, most_jobs: int) -> bool:
     """Allow first steps and timings `seconds` each. Tell whether all of ours and eager's count."""
-    memory = float("inf")
-    if results.card:
-        memory = USABLE_SHARE * torch.cuda.get_device_properties(results.device).total_memory
-        with suppress(BuildError):  # once for a machine, so no part of a first step; without it each block warns
-            load_launcher()
     # By column, so that a run that is cut short has ours, and so that a wave's jobs take about equally long.
     jobs = [
         Job(name, column, WORKLOADS[name].gigabytes * 1e9 + CONTEXT_BYTES)
@@ -50,7 +51,7 @@ def measure_steps(results: Results, names: list[str], columns: list[str], second
         for name in names
         if column in columns and (column != "compile" or (results.card and WORKLOADS[name].compiles))
     ]
-    Schedule(results, jobs, memory, most_jobs, seconds).run()
+    Schedule(results, jobs, usable_memory(results), most_jobs, seconds).run()
     rows = checked(results.groups.get(STEP_GROUP, {})).values()
     return not any("error" in row[column] for row in rows for column in row if column != "compile")
 
@@ -62,10 +63,15 @@ class Schedule:
     memory: float
     most_jobs: int
     seconds: float
+    group: str = STEP_GROUP
+    measure: Callable | None = None  # in place of a whole step's
     starting: list[Job] = field(default_factory=list)
     waiting: list[Job] = field(default_factory=list)
 
     def run(self):
+        if self.results.card:
+            with suppress(BuildError):  # once for a machine, so no part of a first step; without it each block warns
+                load_launcher()
         while self.pending:
             with ExitStack() as wave:
                 while self._start_what_fits(wave):
@@ -80,7 +86,9 @@ class Schedule:
             fits = job.needs + sum(other.needs for other in present) <= self.memory
             if not present or (fits and len(self.starting) < self.most_jobs):
                 cache = Path(wave.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                job.child = wave.enter_context(Child(measure, job.name, job.column, self.results.device, cache))
+                job.child = wave.enter_context(
+                    Child(self.measure or measure, job.name, job.column, self.results.device, cache)
+                )
                 job.deadline, job.entry = time.monotonic() + self.seconds, {}
                 self.pending.remove(job)
                 self.starting.append(job)
@@ -100,13 +108,13 @@ class Schedule:
             else:
                 continue
             self.starting.remove(job)
-            if "error" in job.entry or "unchanged" in job.entry:
+            if job.entry.keys() & {"error", "unchanged", "is_complete"}:
                 self._finish(job)
             else:
                 job.needs = job.entry.pop("held_bytes") + CONTEXT_BYTES
                 self.waiting.append(job)
                 self.results.put(
-                    STEP_GROUP, job.name, job.column, job.entry | {"error": "the run ended before its turn"}
+                    self.group, job.name, job.column, job.entry | {"error": "the run ended before its turn"}
                 )
                 print(f"{job.name}, {job.column}: first step {job.entry['first_step_s']:.1f} s", flush=True)
 
@@ -117,10 +125,10 @@ class Schedule:
 
     def _finish(self, job):
         job.child.stop()
-        self.results.put(STEP_GROUP, job.name, job.column, job.entry)
+        self.results.put(self.group, job.name, job.column, job.entry)
         error = job.entry.get("error", "")
-        times = "{step_ms:.1f} ms, eager {eager_step_ms:.1f}".format(**job.entry) if "step_ms" in job.entry else "same"
-        print(f"{job.name}, {job.column}: {error or times}", flush=True)
+        figures = [f"{key} {job.entry[key]:.6g}" for key in ("step_ms", "eager_step_ms", "tokens") if key in job.entry]
+        print(f"{job.name}, {job.column}: {error or ', '.join(figures) or 'same'}", flush=True)
         if _lacked_memory(error) and not job.retried:
             self.pending.append(Job(job.name, job.column, self.memory, retried=True))
 

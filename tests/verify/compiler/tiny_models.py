@@ -176,6 +176,8 @@ def _built(build):
         for name in ("p", "drop_prob"):
             if "Drop" in type(module).__name__ and hasattr(module, name):
                 setattr(module, name, 0.0)
+        if isinstance(getattr(module, "drop_rate", None), float):  # for a call of F.dropout
+            module.drop_rate = 0.0
     with torch.no_grad():
         for parameter in model.parameters():  # a scale of zero would hide a branch
             if parameter.is_floating_point():

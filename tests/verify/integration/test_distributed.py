@@ -45,3 +45,6 @@ def test_every_rank_matches_native_and_is_served(device, tmp_path):
         for rank in range(ranks):
             hits = json.loads((tmp_path / f"{scheme}-{rank}.json").read_text())
             assert hits["fused_group"] >= 4 * (STEPS + 1), (scheme, rank)  # each layer, in both passes
+    for scheme in ("deferring_ddp", "deferring_fsdp2"):
+        for rank in range(ranks):
+            assert json.loads((tmp_path / f"{scheme}-{rank}.json").read_text())["deferred_logits"] == 2, (scheme, rank)

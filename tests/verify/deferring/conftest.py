@@ -1,0 +1,1 @@
+from tests.verify.compiler.conftest import forget_graphs  # noqa: F401
