@@ -302,3 +302,12 @@ def test_a_double_backward_says_what_to_do(device):
     with torch.compiler.set_stance("force_eager"):
         assert_close(penalty(model), penalty(eager))
     check(eager, model, device, x)
+
+
+def test_a_strided_1x1_convolution_of_few_channels(device):
+    """In channels_last, PyTorch's backward pass on the CPU writes out of bounds."""
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 1, stride=2, bias=False), torch.nn.Tanh())
+    eager, model = with_compiled_copy(model, device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for _ in range(3):
+            check(eager, model, device, torch.randn(2, 3, 32, 32, device=device), tolerance=1e-4)

@@ -32,6 +32,13 @@ def runs_channels_last(op: Any, dtype: torch.dtype, shape: Sequence[int]) -> boo
     return op in CONVOLUTIONS and len(shape) == 4 and dtype in (torch.float16, torch.bfloat16, torch.float32)
 
 
+def skips_pixels(convolution: Any) -> bool:
+    """A strided 1x1 convolution. In channels_last, the CPU's backward pass of one can corrupt the heap (torch 2.13)."""
+    count = CONVOLUTIONS[convolution.target]
+    filters, stride = convolution.args[count - 1].meta["val"], convolution.args[count + 1]
+    return all([size == 1 for size in filters.shape[2:]]) and any([step != 1 for step in stride])
+
+
 def value_in(buffer: Buffer) -> Value:
     return Value(load(buffer, in_order(1) if buffer.is_opaque else strided(buffer.shape, buffer.strides)), buffer.shape)
 

@@ -126,7 +126,8 @@ class Lowering:
 
     def _called(self, node: Node, op: Any) -> Any:
         def is_last(example: Any) -> bool:
-            return externs.runs_channels_last(op, example.dtype, example.shape) and self.may_fuse(node)
+            is_better = externs.runs_channels_last(op, example.dtype, example.shape) and self.may_fuse(node)
+            return is_better and not (self.device.type == "cpu" and externs.skips_pixels(node))
 
         def argument(source: Node) -> Any:
             value = self.values[source]
