@@ -7,6 +7,7 @@ so that its size does not depend on that. Columns from `classes` on are padding,
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -123,8 +124,9 @@ def in_place_tile(width: int, vector: int) -> Tile:
 
 
 def _chunk(x: MainInput) -> Arguments:
-    rows = x.shape[:1]
+    rows = (math.prod(x.shape[:-1]),)
     tensors = dict(target=x.like(rows, torch.int64), weight=None, grad=x.statistic(*rows), factor=x.statistic())
+    tensors["logits"] = x.like((*rows, x.shape[-1]))
     return tensors | dict(classes=x.shape[-1], ignored=-100, smoothing=None, softcap=None)
 
 

@@ -91,7 +91,7 @@ def measure(name: str, column: str, device: str, cache: Path) -> Iterator[dict]:
         block = nullcontext if column in ("native", "liger") else lambda: overrides(device)
         if name == LONGEST:
             with block():
-                entry = {"tokens": _longest(workload, device), "first_step_s": clock(device) - start}
+                entry = {"tokens": longest_sequence(workload, device), "first_step_s": clock(device) - start}
             yield entry | {"is_complete": True}
             return
         entry = first_steps(workload, block, device, start)
@@ -104,7 +104,7 @@ def measure(name: str, column: str, device: str, cache: Path) -> Iterator[dict]:
     yield entry
 
 
-def _longest(workload, device):
+def longest_sequence(workload, device):
     """The most tokens in one sequence whose step, with the optimizer's state, peaks within the budget.
 
     The peak is nearly linear in the length, so this follows the secant until the next length is too long.
