@@ -180,7 +180,8 @@ def test_a_gradient_that_nobody_wants_is_not_computed(frozen, device):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_only_a_chunk_of_the_logits_is_held(reduction, device, small_chunks):
     args = arguments(device, (64,), classes=512, features=4)
-    with torch.profiler.profile(profile_memory=True) as profile:
+    both_passes(linear_cross_entropy, *args, reduction=reduction)  # cuBLAS takes its workspaces
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         both_passes(linear_cross_entropy, *args, reduction=reduction)
     sizes = [max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events()]
     assert 0 < max(sizes) <= 4 * 512 * 4
