@@ -72,13 +72,13 @@ def cross_entropy_in_place(
     row = tl.program_id(0).to(INDEX)
     lanes = (tl.arange(0, TILE.vectors)[:, None] * TILE.vector + tl.arange(0, TILE.vector)[None, :]).to(INDEX)
     target, counted, own = targets_of(labels, row, row >= 0, classes, COMPUTE)
-    picked, _ = _scores(tl.load(logits[0] + offsets(logits, (row, target)), counted, 0).to(COMPUTE), scores, TANH)
+    picked = _scores(tl.load(logits[0] + offsets(logits, (row, target)), counted, 0).to(COMPUTE), scores, TANH)[0]
 
     maxima, totals = -largest_finite((TILE.vectors,), COMPUTE), tl.zeros((TILE.vectors,), COMPUTE)
     weights = tl.zeros((TILE.vectors,), COMPUTE)
     for start in range(0, width, STEP):
         column = start + lanes
-        v, _ = _scores(tl.load(logits[0] + offsets(logits, (row, column)), column < width, 0).to(COMPUTE), scores, TANH)
+        v = _scores(tl.load(logits[0] + offsets(logits, (row, column)), column < width, 0).to(COMPUTE), scores, TANH)[0]
         v = tl.where(column < classes, v, -float("inf"))
         larger = tl.maximum(maxima, tl.max(v, 1))
         totals = totals * decay(maxima - larger, HALF) + tl.sum(decay(v - larger[:, None], HALF), 1)
@@ -118,8 +118,8 @@ def cross_entropy_in_place(
 
 
 def in_place_tile(width: int, vector: int) -> Tile:
-    """Many threads on few rows, so that more of a row is still in cache for its second reading."""
-    vectors = min(2048, max(32, power_of_two(cdiv(width, vector))))
+    """Two vectors a thread. With more than 512 threads only one program fits a multiprocessor, and waits alone."""
+    vectors = min(1024, max(32, power_of_two(cdiv(width, vector))))
     return Tile(vectors, vector, max(32, vectors // 2))
 
 

@@ -171,6 +171,11 @@ def checkpoint_of(hooks: tuple[Any, Any]) -> tuple[Any, bool]:
     return cells["frame"].cell_contents if "frame" in cells else None, False
 
 
+def is_in_checkpoint() -> bool:
+    """Whether either pass of a non-reentrant checkpoint is running. Both must save the same tensors."""
+    return (hooks := saved_tensor_hooks()) is not None and checkpoint_of(hooks)[0] is not None
+
+
 def is_plain_eager() -> bool:
     """Whether no tracer, mode or transform is watching. Each may know only PyTorch's ops, or change their meaning."""
     if torch._C._is_torch_function_mode_enabled() and any(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.torch_api import checkpoint_of, hide_from_dynamo, is_plain_eager, saved_tensor_hooks
+from .._compat.torch_api import hide_from_dynamo, is_in_checkpoint, is_plain_eager
 from .._custom_ops.linear_cross_entropy.api import product_dtype
 from .._runtime import blocks
 from .._runtime.report import Outcome
@@ -66,7 +66,7 @@ def _obstacle(x: Tensor, matrix: Tensor, bias: Tensor | None, insist: bool) -> s
     trains = torch.is_grad_enabled() and any([one.requires_grad for one in (x, matrix, bias) if one is not None])
     if classes <= features or not pays(x.numel() // features, features, classes, x.device, trains, insist):
         return "too small to gain"
-    if (hooks := saved_tensor_hooks()) is not None and checkpoint_of(hooks)[0] is not None:
+    if is_in_checkpoint():
         return "inside a checkpoint"  # whose second pass might choose otherwise
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return "in a CUDA graph"  # whose replays would leave forced values stale

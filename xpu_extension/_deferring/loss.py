@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.torch_api import hide_from_dynamo, is_plain_eager
+from .._compat.torch_api import hide_from_dynamo, is_in_checkpoint, is_plain_eager
 from .._compat.torch_subclasses import follows_plainly
 from .._custom_ops.linear_cross_entropy.api import loss_dtype
 from .._custom_ops.linear_cross_entropy.op import loss
@@ -55,6 +55,8 @@ def cross_entropy(
         return "a custom gradient"
     if not is_plain_eager():
         return "a mode or a transform"
+    if is_in_checkpoint():
+        return "a checkpoint"  # by whose second pass something else might have forced them
     unusual = "an unusual cross_entropy"
     if view.class_dim() != int(logits.dim() > 1) or size_average is not None or reduce is not None:
         return unusual

@@ -83,6 +83,10 @@ def hooked_after_the_loss(z, t):
     return loss
 
 
+def checkpointed_and_then_read(z, t):
+    return checkpoint(flat_loss, z, t, use_reentrant=False) + z.max()
+
+
 FORCING = {
     "log_softmax": (lambda z, t: z.log_softmax(-1).gather(-1, t[..., None]), "_log_softmax"),
     "beside a loss": (lambda z, t: flat_loss(z, t) + z.square().mean(), "pow"),
@@ -101,6 +105,7 @@ FORCING = {
     "changed through a view": (changed_through_a_view, "mul_"),
     "reshaped in place": (lambda z, t: F.cross_entropy(z.transpose_(1, 2), t), "transpose_"),
     "a custom gradient": (lambda z, t: flat_loss(Reversed.apply(z), t), "a custom gradient"),
+    "a checkpointed loss": (checkpointed_and_then_read, "a checkpoint"),
     "a hook": (hooked, "a request for their gradient"),
     "a hook after the loss": (hooked_after_the_loss, "a request for their gradient"),
 }

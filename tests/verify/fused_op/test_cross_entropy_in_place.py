@@ -26,7 +26,8 @@ def natively_outside_a_block(op):
 
 @natively_outside_a_block
 def in_place(logits, *rest):
-    return ops.cross_entropy_in_place(logits, *rest), logits
+    """The losses are no more accurate than the logits that they come from."""
+    return ops.cross_entropy_in_place(logits, *rest).to(logits.dtype), logits
 
 
 def chunk(name, shape=(5, 136), dtype=float32, *, classes=131, logits=None, weighted=False, trains=True, **options):
@@ -52,7 +53,10 @@ def scaled(dtype, result):
 EVERYTHING = {"weighted": True, "smoothing": 0.1, "scale": 0.5, "softcap": 4.0}
 CASES = [
     *(chunk(short_name(dtype), dtype=dtype) for dtype in (float32, bfloat16, float16, float64)),
-    *(chunk(f"with everything {short_name(dtype)}", dtype=dtype, **EVERYTHING) for dtype in (float32, bfloat16)),
+    *(
+        chunk(f"with everything {short_name(dtype)}", dtype=dtype, edge=True, **EVERYTHING)
+        for dtype in (float32, bfloat16)
+    ),
     chunk("smoothed", smoothing=0.2, edge=True),
     chunk("without a gradient", trains=False),
     chunk("smoothed without a gradient", trains=False, smoothing=0.2),

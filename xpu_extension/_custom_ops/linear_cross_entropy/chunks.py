@@ -123,7 +123,7 @@ def sweep(problem: Problem, grad: Tensor | None, wanted: Sequence[bool]) -> tupl
     x, matrix, bias = x.contiguous(), _padded(matrix), None if bias is None else _padded(bias)
     d_x = x.new_empty(x.shape if wanted[0] else 0, dtype=wide)
     d_matrix = x.new_empty(matrix.shape if wanted[1] else 0, dtype=total)
-    d_bias = x.new_zeros(len(matrix) if wanted[2] else 0, dtype=wide)
+    d_bias = x.new_zeros(len(matrix), dtype=wide) if wanted[2] else x.new_empty(0, dtype=wide)
     buffer, losses = x.new_empty(step, len(matrix)), []
     product = torch.mm if bias is None else functools.partial(torch.addmm, bias)
     for start in range(0, len(x), step):
