@@ -84,21 +84,26 @@ def _is_step(user: Node, node: Node, classes: int) -> bool:
         return False
     others = [_example(one) for one in user.all_input_nodes if one is not node and isinstance(_example(one), Tensor)]
     if _name(user) == "add":
-        return user.args[0] is node and [(one.requires_grad, str(one.numel())) for one in others] == [
-            (False, str(classes))
-        ]
+        is_constant = len(others) == 1 and not others[0].requires_grad
+        return (
+            is_constant
+            and user.all_input_nodes[0] is node
+            and type(size := others[0].numel()) is int
+            and size == classes
+        )
     return not others and any([type(size) is int and size == classes for size in result.shape])
 
 
 def _output_layers(graph: Graph, insist: bool, model: nn.Module | None) -> tuple[list[Node], list[Node], list[str]]:
     """Those to defer, the nodes that stand for their logits, and why others are not deferred."""
-    tables = [_example(node.args[1]) for node in graph.find_nodes(op="call_function", target=F.embedding)]
+    lookups = graph.find_nodes(op="call_function", target=F.embedding)
+    tables = [_example(node.kwargs.get("weight") or node.args[1]) for node in lookups]
     vocabularies = {len(table) for table in tables if table is not None and type(table.shape[0]) is int}
     if model is not None and (rows := vocabulary_of(model)):  # a graph break may follow the embedding
         vocabularies.add(rows)
     layers, steps, reasons = [], [], []
     for node in graph.nodes:
-        if node.op != "call_function" or node.target not in _PRODUCTS or node.kwargs:
+        if node.op != "call_function" or node.target not in _PRODUCTS or node.kwargs.keys() - {"bias"}:
             continue
         x, matrix, logits = _example(node.args[0]), _example(node.args[1]), _example(node)
         if not all(map(is_plain_fake, (x, matrix, logits))) or matrix.dim() != 2:

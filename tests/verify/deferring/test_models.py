@@ -131,6 +131,11 @@ def by_matmul(model, x, labels):
     return next_token_loss(logits, labels), None
 
 
+def with_keywords(model, x, labels):
+    x = x + F.embedding(weight=model.embedding.weight, input=labels)
+    return next_token_loss(F.linear(x, model.head.weight, bias=model.head.bias), labels), None
+
+
 def with_an_auxiliary_loss(model, x, labels):
     loss = next_token_loss(logits := model.head(x), labels)
     loss += 0.1 * x.square().mean()
@@ -160,7 +165,14 @@ def across_a_graph_break(model, x, labels):
     return next_token_loss(logits, labels), logits
 
 
-BODIES = by_matmul, with_an_auxiliary_loss, changing_what_the_layer_read, under_its_own_modes, across_a_graph_break
+BODIES = [
+    by_matmul,
+    with_keywords,
+    with_an_auxiliary_loss,
+    changing_what_the_layer_read,
+    under_its_own_modes,
+    across_a_graph_break,
+]
 
 
 @pytest.mark.parametrize("body", BODIES)

@@ -76,6 +76,14 @@ def test_a_compiled_model_and_function(load, device):
     assert report.hits["compiled_graph"] == 2
 
 
+def test_models_that_defer_their_logits_or_not(load, device):
+    """Two fused and compiled with `defer_logits=True`, and one compiled with False."""
+    tokens = torch.arange(5, device=device)
+    results = [model.to(device)(tokens) for model in load("deferring", version=3)]
+    assert [type(logits) is torch.Tensor for logits in results] == [False, False, True]
+    assert all(torch.equal(logits, torch.full((5, 5), 3.0, device=device)) for logits in results)
+
+
 def test_a_module_that_holds_the_function(load):
     module, x = load("module").eval(), torch.randn(3, 4)
     assert (module.dropout_ratio, module.function) == (0.25, xpu_extension.norm_multiply_dropout)
