@@ -49,7 +49,7 @@ def _run_node(node: Node, values: Values) -> Any:
 
 
 def _as_promised(value: Any, example: Any, sizes: Sizes) -> Any:
-    """Our forward may have saved a tensor in another layout than the graph's views and ops expect."""
+    """Our forward may have saved a tensor, or an op returned one, in another layout than the graph's views expect."""
     if not isinstance(value, torch.Tensor) or not isinstance(example, torch.Tensor) or value.layout != torch.strided:
         return value
     shape, strides = sizes.shape(example), sizes.strides(example)
@@ -143,7 +143,7 @@ class PieceRunner:
         inputs.clear()
         with torch.autocast(piece.place.type, enabled=False):
             for node, freed in zip(piece.nodes, self._freed, strict=True):
-                values[node] = _run_node(node, values)
+                values[node] = _as_promised(_run_node(node, values), example_of(node), sizes)
                 for source in freed:
                     del values[source]
         return [values[node] for node in piece.outputs]

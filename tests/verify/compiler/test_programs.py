@@ -311,3 +311,24 @@ def test_a_strided_1x1_convolution_of_few_channels(device):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for _ in range(3):
             check(eager, model, device, torch.randn(2, 3, 32, 32, device=device), tolerance=1e-4)
+
+
+@torch.library.custom_op("program_test::by_columns", mutates_args=())
+def by_columns(x: torch.Tensor) -> torch.Tensor:
+    return x.T.contiguous().T
+
+
+by_columns.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("planned", [True, False])
+def test_a_result_that_lies_otherwise_than_its_fake(planned, device, block):
+    """Some of PyTorch's own ops do, and the graph's views follow the fake."""
+
+    def flattened(x):
+        return by_columns(x).reshape(-1).sin()
+
+    x = rows(device).detach()
+    with block(planned):
+        ours = compile(flattened)(x)
+    assert_close(ours, flattened(x))
