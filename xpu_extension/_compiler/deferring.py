@@ -23,6 +23,7 @@ from .._deferring.layer import deferred_linear, is_large, pays
 from .._deferring.source import Tally
 from .._fusion.output_layer import vocabulary_of
 from .._runtime.report import Outcome
+from .pieces import NUMBERS
 
 _STEPS = {
     *("float", "bfloat16", "half", "to", "type", "type_as", "contiguous", "clone", "detach"),
@@ -34,7 +35,6 @@ _VOCABULARY = 30_000
 """A layer this wide counts as an output layer even with no embedding to compare it with."""
 _MOST_OTHER_NODES = 64
 """Of the tail, none of which is fused."""
-_NUMBERS = int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def _example(node: Any) -> Any:
@@ -73,7 +73,7 @@ def _uses(layer: Node, classes: int) -> _Uses:
                 has_loss = True
             elif _is_step(user, node, classes):
                 steps.append(user)
-            elif user.op != "output" and not isinstance(result, (*_NUMBERS, torch.Size)):
+            elif user.op != "output" and not isinstance(result, (*NUMBERS, torch.Size)):
                 other = other or user
     return _Uses(steps, has_loss, other)
 
@@ -138,7 +138,7 @@ def _settings(graph: Graph) -> set[Node]:
     """Calls such as entering autocast, which neither take nor give a value."""
     found: set[Node] = set()
     for node in graph.nodes:
-        has_value = isinstance(_example(node), (Tensor, tuple, list, *_NUMBERS))
+        has_value = isinstance(_example(node), (Tensor, tuple, list, *NUMBERS))
         if node.op == "call_function" and not has_value and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found
@@ -172,7 +172,7 @@ class Tail:
         inputs = graph.find_nodes(op="placeholder")
         passed = [node for node in sources if node.op not in ("placeholder", "get_attr")]
         if len(nodes) - len(steps) > _MOST_OTHER_NODES or not all(
-            [isinstance(_example(node), (Tensor, *_NUMBERS)) for node in passed]
+            [isinstance(_example(node), (Tensor, *NUMBERS)) for node in passed]
         ):
             self.reasons.append("too much of the model follows them")
             return

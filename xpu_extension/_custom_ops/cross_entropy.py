@@ -21,7 +21,7 @@ def _class_dim(x: Tensor) -> int:
     return int(x.dim() > 1)
 
 
-def _row_weights(target: Tensor, weight: Tensor | None, ignored: int, dtype: torch.dtype) -> Tensor:
+def row_weights(target: Tensor, weight: Tensor | None, ignored: int, dtype: torch.dtype) -> Tensor:
     counted = target != ignored
     return counted.to(dtype) if weight is None else weight.to(dtype).take(target * counted).where(counted, 0)
 
@@ -39,7 +39,7 @@ def _decomposed_forward(
     loss = _native(
         x.to(dtype), target, weight if weight is None else weight.to(dtype), reduction, ignored, smoothing or 0.0
     )
-    weights = _row_weights(target, weight, ignored, widened(x.dtype))
+    weights = row_weights(target, weight, ignored, widened(x.dtype))
     log_p = x.log_softmax(_class_dim(x), x.dtype) if save else x.new_empty(0)
     return loss.clone(), log_p, weights.sum() if reduction == _MEAN else weights.new_empty(0)
 
@@ -56,7 +56,7 @@ def _log_p_gradient(
 ) -> Tensor:
     dim, dtype, counted = _class_dim(log_p), widened(log_p.dtype), target != ignored
     grad = torch.where(counted, grad.to(dtype) / total_weight if reduction == _MEAN else grad.to(dtype), 0)
-    own = grad * _row_weights(target, weight, ignored, dtype) * ((smoothing or 0) - 1)
+    own = grad * row_weights(target, weight, ignored, dtype) * ((smoothing or 0) - 1)
     dense = torch.zeros_like(log_p).scatter(dim, (target * counted).unsqueeze(dim), own.to(log_p.dtype).unsqueeze(dim))
     if not smoothing:
         return dense
@@ -123,9 +123,10 @@ def _loss_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return widened(dtype) if dtype in HALVES and torch.is_autocast_enabled(device.type) else dtype
 
 
-def _in_range(target: Tensor, classes: int, ignored: int) -> bool:
+def first_out_of_range(target: Tensor, classes: int, ignored: int) -> int | None:
     labels = target.numpy(force=True)  # ATen ops would show in the report
-    return bool(((labels == ignored) | ((labels >= 0) & (labels < classes))).all())
+    bad = labels[(labels != ignored) & ((labels < 0) | (labels >= classes))]
+    return int(bad[0]) if len(bad) else None
 
 
 def shortcut(
@@ -148,7 +149,7 @@ def shortcut(
         if weight.dtype != dtype and (weight.dtype not in FLOATS or _loss_dtype(weight.dtype, device) != dtype):
             return None
     # A GPU's kernel asserts this. On the CPU, PyTorch raises an error that names the target.
-    if x.is_cpu and not _in_range(target, shape[dim], ignored):
+    if x.is_cpu and first_out_of_range(target, shape[dim], ignored) is not None:
         return None
     trains = torch.is_grad_enabled() and x.requires_grad
     if trains and target.dim() > 1:

@@ -12,6 +12,7 @@ from torch import nn
 from .._runtime.selection import Names, nearest
 from .forward import FusedForward
 from .installation import STORED_NAME, install, uninstall
+from .output_layer import DeferringForward, obstacle_to_deferring, output_layers
 
 
 class Fused(NamedTuple):
@@ -60,7 +61,6 @@ def fuse(model: nn.Module, *, exclude: Names = None, defer_logits: bool = False)
             needs no block.
     """
     from .forecast import forecast
-    from .output_layer import DeferringForward, obstacle_to_deferring, output_layers
 
     _require_module(model)
     excluded = _patterns(exclude)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._base.dtypes import widened
 from ..._compat.torch_api import multiplies_into_fp32
+from ..cross_entropy import first_out_of_range
 from ..define import define
 from .problem import Problem, scores
 
@@ -103,13 +104,6 @@ def _padded(tensor: Tensor) -> Tensor:
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
 
 
-def _require_known_classes(target: Tensor, classes: int, ignored: int) -> None:
-    """A GPU's kernel asserts this. On the CPU, PyTorch raises an error that names the target."""
-    labels = target.numpy(force=True)  # ATen ops would show in the report
-    if len(bad := labels[(labels != ignored) & ((labels < 0) | (labels >= classes))]):
-        F.nll_loss(torch.zeros(classes, device="cpu"), torch.tensor(bad[0], device="cpu"), ignore_index=ignored)
-
-
 def sweep(problem: Problem, grad: Tensor | None, wanted: Sequence[bool]) -> tuple[Tensor, list[Tensor]]:
     """Each row's loss, and the wanted gradients of `x`, `matrix` and `bias`, which lack the factor `scale`.
 
@@ -117,8 +111,9 @@ def sweep(problem: Problem, grad: Tensor | None, wanted: Sequence[bool]) -> tupl
     """
     x, matrix, bias, target, weight, ignored, smoothing, scale, softcap = problem
     classes, wide, total = len(matrix), widened(x.dtype), sum_dtype(x, matrix)
-    if x.is_cpu:
-        _require_known_classes(target, classes, ignored)
+    # A GPU's kernel asserts this. On the CPU, PyTorch raises an error that names the target.
+    if x.is_cpu and (bad := first_out_of_range(target, classes, ignored)) is not None:
+        F.nll_loss(torch.zeros(classes, device="cpu"), torch.tensor(bad, device="cpu"), ignore_index=ignored)
     step = chunk_rows(x, matrix, halved=wanted[1] and total != wide)
     x, matrix, bias = x.contiguous(), _padded(matrix), None if bias is None else _padded(bias)
     d_x = x.new_empty(x.shape if wanted[0] else 0, dtype=wide)

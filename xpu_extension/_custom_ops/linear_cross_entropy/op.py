@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..._base.dtypes import widened
 from ..._compat.torch_api import needs_decomposed_backward
+from ..cross_entropy import row_weights
 from ..define import define
 from .chunks import sum_dtype, sweep
 from .problem import Problem, expression
@@ -121,8 +122,7 @@ def loss(problem: Problem, reduction: str, dtype: torch.dtype) -> Tensor:
     early = [is_early and one is not None and one.requires_grad for one in (x, matrix, bias)]
     result = _forward_op(x.reshape(-1, x.shape[-1]), matrix, bias, target, *problem[4:], summed, early)[0]
     if reduction == "mean":
-        counted = target != problem.ignored
-        weights = counted if weight is None else weight.take(target * counted).where(counted, 0)
+        total_weight = row_weights(target, weight, problem.ignored, result.dtype).sum()
         # With every target ignored the mean is NaN, and its gradient zero.
-        result = result.where(counted.any(), 0) / weights.sum(dtype=result.dtype)
+        result = result.where((target != problem.ignored).any(), 0) / total_weight
     return (result if summed else result.view(shaped.shape)).to(dtype)
