@@ -26,8 +26,7 @@ def natively_outside_a_block(op):
 
 @natively_outside_a_block
 def in_place(logits, *rest):
-    """The losses are no more accurate than the logits that they come from."""
-    return ops.cross_entropy_in_place(logits, *rest).to(logits.dtype), logits
+    return ops.cross_entropy_in_place(logits, *rest), logits
 
 
 def chunk(name, shape=(5, 136), dtype=float32, *, classes=131, logits=None, weighted=False, trains=True, **options):
