@@ -73,8 +73,9 @@ class Body:
                 self._load(part, access, ())
         writes = [self._write(loop) for loop in group.accesses if loop.target.data in stored and not loop.partials]
         terms = "".join([f"{self._result(loop)}, " for loop in self._terms])
-        # Another thread may still have to read what this one overwrites.
+        # Another thread may still have to read what this one overwrites, unless the element has no other use.
         overwrites = any([buffer.storage and not group.producers[buffer].target.lookups for buffer in group.writes])
+        overwrites &= len(writes) + len(self._checks) > 1 or tiling.tile is not None
         lines = [f"{name} = {text}" for text, name in self._names.items()] + ["tl.debug_barrier()"] * overwrites
         lines += [*writes, *self._checks, *[f"return ({terms})"] * bool(terms)]
         self.text = "def body(p, n, fixed, at, live):\n" + "".join([f"    {line}\n" for line in lines])

@@ -26,6 +26,7 @@ from .grouping import Group, grouped, side_by_side
 from .ir import Buffer, Extern, Loop, Value, View
 from .lowering.graph import Lowering, producer_of
 from .pieces import Piece, example_of
+from .reuse import reuse_memory
 from .tiling import Tiling, finish, tiling_of
 
 GRAPH, GROUP = "compiled_graph", "fused_group"
@@ -136,7 +137,7 @@ class _Writer:
 
     def tensor_of(self, buffer: Buffer) -> Tensor:
         if buffer not in self.tensors:
-            shared = buffer.storage and self.tensor_of(buffer.storage)
+            shared = buffer.storage and self.tensor_of(buffer.storage).view(buffer.shape, buffer.strides)
             self.tensors[buffer] = shared or self.plan.allocate(buffer.dtype, buffer.shape, buffer.strides)
         return self.tensors[buffer]
 
@@ -185,6 +186,8 @@ def _plan(
         loaded = [part.data for part, _ in node.loads] if isinstance(node, Group) else node.reads
         stored.update([buffer for buffer in loaded if buffer not in node.writes])
         stored.update([one for buffer in node.writes if buffer.storage for one in (buffer, buffer.storage)])
+    if not checks:
+        reuse_memory(nodes, {view.buffer for view in views}, stored)
     partials = {buffer for group in tilings for loop in group.accesses for buffer in loop.partials}
     writer = _Writer([one for one in inputs if type(one) is Buffer], lowering.device)
     owners: list[tuple[Node, ...]] = []
