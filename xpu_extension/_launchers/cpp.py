@@ -24,11 +24,11 @@ from .cuda_driver import CudaDriver
 from .functions import call_function
 from .packing import pack
 
-# `Means` in csrc/launcher.cpp.
+# `Means` in csrc/override.h.
 _NOTHING, _PLANS, _FUNCTION = range(3)
 # Outcomes kept back for ops, whatever number of reasons users' planners give.
 _RESERVED_OUTCOMES = 1024
-# In the order of `Outcomes` in csrc/launcher.cpp, after the hit.
+# In the order of `Outcomes` in csrc/override.h, after the hit.
 _GUARDS = OUT_OF_RANGE, OVERLAP, DETERMINISTIC, OUT_OF_MEMORY
 
 Answer = tuple[int, Any, str | None, bool]
@@ -74,7 +74,7 @@ class CppLauncher:
 
     def attach(self, block: Block) -> Totals:
         listed, inverted = self._hits(block.overloads.listed), block.overloads.inverted
-        block.cpp_state = self._module.new_block(listed, inverted, block.strict, block.checker is not None)
+        block.cpp_state = self._module.new_block(listed, inverted, block.strict, block.checker is not None, False)
         return functools.partial(self._totals, block.cpp_state)
 
     def set_default(self, block: Block) -> None:
@@ -106,7 +106,7 @@ class CppLauncher:
         packet, _, overload = name.partition(".")
         without_block = None
         if signature.op.standalone and not self.backend.interpreted:
-            without_block = self._module.new_block(outcomes[:1], False, False, False)
+            without_block = self._module.new_block(outcomes[:1], False, False, False, False)
         return self._module.Override(
             *(f"{signature.op.namespace}::{packet}", overload, self.backend.type, self._driver.addresses),
             *(len(signature.roles), outcomes, MAX_PLANS, without_block),

@@ -17,7 +17,7 @@ constexpr size_t kUncounted = kMaxOutcomes;
 
 struct BlockState {
   std::bitset<kMaxOutcomes> serves;  // by the op's hit
-  bool strict = false, checks = false;
+  bool strict = false, checks = false, background = false;
   std::array<std::atomic<int64_t>, kMaxOutcomes> counts{};
 
   void count(size_t outcome) { counts[outcome].fetch_add(1, std::memory_order_relaxed); }
