@@ -1,5 +1,6 @@
 """Chooses the device that the tests and benchmarks run on."""
 
+import contextlib
 import inspect
 import os
 import warnings
@@ -9,7 +10,8 @@ import torch
 
 import xpu_extension
 from tests.verify import reference
-from xpu_extension._launchers.choice import choose_launcher
+from xpu_extension._launchers.choice import VARIABLE, choose_launcher
+from xpu_extension._launchers.cpp_build import BuildError, load_launcher
 from xpu_extension._runtime.backend import choose_backend, describe_device
 
 DEVICE = pytest.StashKey[torch.device]()
@@ -47,6 +49,9 @@ def pytest_configure(config):
 
 def require_served(device):
     """Raise unless a Triton kernel runs on `device`: otherwise the tests would compare PyTorch with itself."""
+    if device.type == "cuda" and os.environ.get(VARIABLE) != "python":
+        with contextlib.suppress(BuildError):
+            load_launcher()  # or the launcher would change in the middle of the run
     x = torch.ones(8, device=device)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import struct
+import time
 import traceback
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_void_p
 from unittest import mock
@@ -65,6 +66,14 @@ class InterpreterDriver:
         return 0
 
 
+def wait_for(condition):
+    """The limit only keeps a failure from hanging the suite."""
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def built_launcher():
     try:
         return load_launcher()
@@ -112,7 +121,7 @@ def unregister():
     """The overrides stay installed while other threads live, but those of the test runner run no ops."""
     while _registration._registrations:
         _, registration = _registration._registrations.popitem()
-        assert registration.users == 0
+        assert not registration.users
         _registration._destroy(registration.libraries)
     while _registration._standalone:
-        _registration._destroy(_registration._standalone.popitem()[1])
+        _registration._destroy(_registration._standalone.popitem()[1].libraries)

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from xpu_extension._dispatch.shortcuts import SHORTCUTS
+from xpu_extension._launchers.shortcuts import SHORTCUTS
 from xpu_extension._tools.offline.planning import META, plan_on_meta
 from xpu_extension.ops import OPS
 from xpu_extension.ops.core.plan import Decline
@@ -62,7 +62,7 @@ def variants_of(call, args, device=H100):
 
 def _routed(composite):
     """No shortcut is installed for the meta device."""
-    (shortcut,) = (shortcut.function for shortcut in SHORTCUTS if shortcut.composite == composite)
+    (shortcut,) = (shortcut for shortcut in SHORTCUTS if shortcut.composite == composite)
 
     def route(*args):
         result = shortcut(*args)

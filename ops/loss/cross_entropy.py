@@ -38,6 +38,12 @@ class Labels(NamedTuple):
     smoothing: ScalarArgument | None
 
 
+class Totals(NamedTuple):
+    loss: Tensor
+    weight: Tensor | None
+    """For a mean, which it divides."""
+
+
 @jit
 def targets_of(labels: tl.tuple, row: tl.tensor, live: tl.tensor, width: tl.tensor, COMPUTE: tl.constexpr) -> tl.tuple:
     """Each row's class, whether it counts, and its weight."""
@@ -52,6 +58,14 @@ def targets_of(labels: tl.tuple, row: tl.tensor, live: tl.tensor, width: tl.tens
         return target, counted, load_vector(labels.class_weights, target, counted, COMPUTE)
 
 
+@jit
+def _store_totals(totals: tl.tuple, loss: tl.tensor, weight: tl.tensor) -> None:
+    if totals.weight is not None:
+        tl.store(totals.weight, weight)
+        loss = divide(loss, weight)
+    tl.store(totals.loss, convert(loss, totals.loss.dtype.element_ty))
+
+
 @compiled_with(debug=True, sanitize_overflow=False)  # for the assertion
 @jit
 def row_losses(
@@ -60,19 +74,20 @@ def row_losses(
     softmax: tl.tuple,
     losses: tl.tensor,
     partials: tl.tensor,
+    totals: tl.tuple,
     rows: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Writes each row's loss, or else each program's partial sums of the losses and of the weights.
+    """Writes each row's loss, or each program's partial sums of the losses and of the weights, or the `totals`.
 
     `softmax` is the `LossOutputs` that the softmax kernel wrote.
     """
     COMPUTE: tl.constexpr = softmax.row_max.dtype.element_ty
     program, programs = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX)
-    total_loss, total_weight = tl.zeros((BLOCK,), COMPUTE), tl.zeros((BLOCK,), COMPUTE)
+    loss_sum, weight_sum = tl.zeros((BLOCK,), COMPUTE), tl.zeros((BLOCK,), COMPUTE)
     for first in range(program * BLOCK, rows, programs * BLOCK):
         row = first + tl.arange(0, BLOCK).to(INDEX)
         target, counted, weight = targets_of(labels, row, row < rows, width, COMPUTE)
@@ -86,24 +101,20 @@ def row_losses(
             loss = (1 - labels.smoothing) * loss - divide(labels.smoothing, width) * spread
         if losses is not None:
             tl.store(losses + row, convert(loss, losses.dtype.element_ty), row < rows)
-        total_loss += loss
-        total_weight += weight
+        loss_sum += loss
+        weight_sum += weight
     if partials is not None:
-        tl.store(partials + program, tl.sum(total_loss))
-        tl.store(partials + programs + program, tl.sum(total_weight))
+        tl.store(partials + program, tl.sum(loss_sum))
+        tl.store(partials + programs + program, tl.sum(weight_sum))
+    if totals is not None:
+        _store_totals(totals, tl.sum(loss_sum), tl.sum(weight_sum))
 
 
 @jit
-def total_loss(
-    partials: tl.tensor, loss: tl.tensor, total_weight: tl.tensor, count: tl.tensor, SLOTS: tl.constexpr
-) -> None:
+def total_loss(partials: tl.tensor, totals: tl.tuple, count: tl.tensor, SLOTS: tl.constexpr) -> None:
     slot = tl.arange(0, SLOTS)
-    total = tl.sum(tl.load(partials + slot, slot < count, 0))
-    if total_weight is not None:
-        divisor = tl.sum(tl.load(partials + count + slot, slot < count, 0))
-        tl.store(total_weight, divisor)
-        total = divide(total, divisor)
-    tl.store(loss, convert(total, loss.dtype.element_ty))
+    losses, weights = tl.load(partials + slot, slot < count, 0), tl.load(partials + count + slot, slot < count, 0)
+    _store_totals(totals, tl.sum(losses), tl.sum(weights))
 
 
 def class_dim(x: Tensor) -> int:
@@ -164,15 +175,17 @@ def cross_entropy(
     sums = softmax_rows(plan, x, None, log_p if save else None, dim, log=True, loss=outputs, summed=bool(smoothing))
 
     programs = min(cdiv(rows, _BLOCK), _MOST_PROGRAMS)
-    partials = None if reduction == NONE else plan.allocate(compute, (2, programs))
+    totals = None if reduction == NONE else Totals(loss, total_weight if reduction == MEAN else None)
+    partials = plan.allocate(compute, (2, programs)) if totals and programs > 1 else None
     plan.launch(
         row_losses,
         programs,
         x=as_matrix(x.with_last(dim), len(x.shape) - 1),
         labels=labels,
         softmax=LossOutputs(row_max, log_total, sums),
-        losses=None if partials else loss,
+        losses=None if totals else loss,
         partials=partials,
+        totals=None if partials else totals,
         rows=integer(rows),
         width=integer(x.shape[dim]),
         splits=sums and integer(sums.shape[0]),
@@ -181,14 +194,5 @@ def cross_entropy(
         threads=_BLOCK,
     )
     if partials:
-        plan.launch(
-            total_loss,
-            1,
-            partials=partials,
-            loss=loss,
-            total_weight=total_weight if reduction == MEAN else None,
-            count=integer(programs),
-            SLOTS=_MOST_PROGRAMS,
-            threads=128,
-        )
+        plan.launch(total_loss, 1, partials, totals, integer(programs), SLOTS=_MOST_PROGRAMS, threads=128)
     return loss, log_p, total_weight

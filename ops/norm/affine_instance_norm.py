@@ -7,6 +7,7 @@ from ..core.example import IMAGES, Arguments, Example, MainInput
 from ..core.plan import Plan, Scalar, Tensor, require
 from ..core.registry import register
 from ..engines.moments import RowCopy, Statistics
+from ..engines.pointwise import identity, map_elements
 from .arguments import allocate_gradients, check_saved, parameter_dtype
 from .kernels.group_backward import group_gradients
 from .kernels.group_forward import normalise_groups
@@ -59,5 +60,8 @@ def backward(
     weight = weights.view((channels,), weights.strides)
     d_x, d_weight, d_bias = gradients = allocate_gradients(plan, (x, weight, weight), output_mask)
     if any(output_mask):
+        if grad.strides[-1] > 1:  # one channel of a channels_last tensor is slow to read
+            source, grad = grad, plan.allocate(grad.dtype, grad.shape)
+            map_elements(plan, identity, grad, [source], grad.dtype)
         group_gradients(plan, grad, x, group_shape(x, channels), weight, means, rstds, d_x, d_weight, d_bias)
     return tuple([gradient or plan.allocate(x.dtype, (0,)) for gradient in gradients])

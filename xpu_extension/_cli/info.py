@@ -114,7 +114,7 @@ def _launcher(backend: Backend) -> _Fact:
         cpp_build.find_compiler()
     except cpp_build.BuildError as cause:
         return _Fact("launcher", f"Python, since {cause}", "For the faster C++ launcher, install g++ or set CXX.")
-    advice = "The first use builds the launcher, in about half a minute. To do it now: xpu-extension build"
+    advice = "The first use builds the launcher in the background. To do it now: xpu-extension build"
     return _Fact("launcher", "C++, not built yet", _headers_advice() or advice)
 
 

@@ -20,7 +20,7 @@ from .._runtime.report import Report
 from .._runtime.selection import select
 from . import children, script
 
-_ENABLE_OPTIONS = "include", "exclude", "device", "strict", "check"
+_ENABLE_OPTIONS = "include", "exclude", "device", "strict", "check", "background"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="the type of device to serve; cpu uses Triton's interpreter")
     parser.add_argument("--strict", action="store_true", help="raise an error when a valid call is unsupported")
     parser.add_argument("--check", action="store_true", help="also run each served call natively, and compare")
+    parser.add_argument("--background", action="store_true", help="use PyTorch's kernels until ours are compiled")
     parser.add_argument("--quiet", action="store_true", help="print no report, unless --check finds a mismatch")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it is its own")

@@ -9,12 +9,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._contextlib import context_decorator as decorate_with_context
 from torch.utils._device import DeviceContext
+
+from .._base.threads import Helper
 
 __all__ = ["decorate_with_context"]
 
@@ -77,15 +80,18 @@ def hide_from_dynamo(function: F) -> F:
 def is_only_thread() -> bool:
     """Whether no other thread can be dispatching ops. Process groups run some on threads that Python cannot see."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return threading.active_count() == 1 and len(sys._current_frames()) == 1 and not distributed
+    known = {thread.ident: thread for thread in threading.enumerate()}
+    running = [ident for ident in {*known, *sys._current_frames()} if type(known.get(ident)) is not Helper]
+    return len(running) == 1 and not distributed
 
 
 def destroy_library(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def destroy_with(library: torch.library.Library, handle: Any) -> None:
-    """Destroying the library then calls `handle.destroy()`."""
+def destroy_with(library: torch.library.Library, destroy: Callable[[], None]) -> None:
+    """Destroying the library then calls that function."""
+    handle: Any = SimpleNamespace(destroy=destroy)
     library._registration_handles.append(handle)
 
 
@@ -204,6 +210,30 @@ def multiplies_into_fp32(device: torch.device) -> bool:
 def without_modes() -> Iterator[None]:
     with without_torch_function(), torch._C._DisableTorchDispatch():
         yield
+
+
+@contextlib.contextmanager
+def dispatching_to(handler: Any) -> Iterator[None]:
+    """Its `__torch_dispatch__` gets this thread's ops. A `TorchDispatchMode` would load Dynamo and set global flags."""
+    torch._C._push_on_torch_dispatch_stack(handler)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def call_composite(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Its kernel that is written in other ops. Raises `NotImplementedError` if it has none."""
+    for key in ("CompositeExplicitAutograd", "CompositeImplicitAutograd"):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key):
+            return overload._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+    raise NotImplementedError(overload.name())
+
+
+def call_node(node: Any, grad: torch.Tensor) -> Any:
+    """An autograd node's formula, without the engine, for the gradient of its first result alone."""
+    grads = grad, *[None] * (len(node._input_metadata) - 1)
+    return node.apply(*grads) if isinstance(node, torch.autograd.function.BackwardCFunction) else node(*grads)
 
 
 def autocasts(op: str, device_type: str) -> bool:

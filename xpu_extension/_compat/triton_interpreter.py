@@ -21,7 +21,7 @@ from triton.runtime import JITFunction, interpreter
 
 from ..ops.core.plan import Kind
 from ..ops.core.variant import Variant, leaves, nest
-from .triton_api import LOCK, constant
+from .triton_compiler import alone, constant
 from .triton_libdevice import interpretable, patched_libdevice
 
 _SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
@@ -62,7 +62,7 @@ def _converted(value: Any, annotation: str = "") -> Any:
 
 def _run(kernel: Any, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
     builder = interpreter.interpreter_builder
-    with LOCK, np.errstate(all="ignore"), _patched(), patched_libdevice():
+    with alone(), np.errstate(all="ignore"), _patched(), patched_libdevice():
         body = _rewritten(kernel.fn)
         builder.set_grid_dim(*grid)
         for program in itertools.product(*map(range, grid)):

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ..ops.core.variant import Variant
-from .triton_api import LOCK, _compile
+from .triton_compiler import alone, run_compiler
 
 if TYPE_CHECKING:
     from ..ops.core.targets import Target
@@ -40,9 +40,9 @@ def compile_stages(variant: Variant, target: Target) -> Compilation:
     knobs = triton.knobs
     if knobs.runtime.interpret:
         raise RuntimeError("TRITON_INTERPRET is set, which turns Triton's compiler off")
-    with LOCK, tempfile.TemporaryDirectory() as folder, knobs.cache.scope(), knobs.compilation.scope():
+    with alone(), tempfile.TemporaryDirectory() as folder, knobs.cache.scope(), knobs.compilation.scope():
         knobs.cache.dir, knobs.cache.manager_class, knobs.compilation.store_binary_only = folder, None, False
-        compiled = _compile(variant, triton_target(target))
+        compiled = run_compiler(variant, triton_target(target))
         stages = {stage: compiled.asm[stage] for stage in _STAGES if stage in compiled.asm}
         if target.backend == "hip":
             usage = _numbers(stages["amdgcn"], r"\.vgpr_count:", r"\.private_segment_fixed_size:")

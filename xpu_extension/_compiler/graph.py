@@ -17,6 +17,7 @@ from .._launchers.choice import GraphPlanner, GraphRunner, Launcher
 from .._runtime import blocks
 from .._runtime.backend import Unavailable, choose_backend
 from .._runtime.blocks import Block
+from .._runtime.refusal import COMPILING, Compiling
 from .._runtime.selection import EVERY_OP
 from ..ops.core.plan import Decline, Plan
 from .checking import checked
@@ -74,16 +75,25 @@ class PieceRunner:
         """Empties `inputs`, so that each can be freed after its last use."""
         for observer in observers:
             observer(self.piece, inputs)
+        return self._run(inputs)
+
+    def _run(self, inputs: list[Any]) -> Sequence[Any]:
         block = blocks.current()
         launcher = self._launcher(block)
         if isinstance(launcher, str):
             return self._op_by_op(inputs, block, launcher)
         selection = EVERY_OP if block.backend is None else block.overloads
-        key = launcher, selection, is_deterministic(), block.checker is not None, block.strict
+        key = launcher, selection, is_deterministic(), block.checker is not None, block.strict, block.background
         runner = self._runners.get(key) or self._runners.setdefault(key, launcher.graph_runner(self._planner(key)))
         planned, results = checked(runner, inputs, self.piece, block.checker) if block.checker else runner(inputs)
         if planned is None:
             return self._op_by_op(inputs, block, "an input is no plain tensor")
+        if planned.jobs:
+            if not all([job.done() for job in planned.jobs]):
+                with blocks.turned_off():  # or each op would compile a kernel of its own
+                    return self._op_by_op(inputs, block, COMPILING)
+            self._runners.pop(key, None)
+            return self._run(inputs)
         if results is None:
             if block.strict and planned.failure:
                 raise StrictError(f"xpu_extension: a compiled graph failed to build. {planned.failure}")
@@ -110,16 +120,18 @@ class PieceRunner:
         return launcher_for(backend, block.strict)
 
     def _planner(self, key: tuple[Any, ...]) -> GraphPlanner:
-        _, selection, _, checks, strict = key
+        _, selection, _, checks, strict, background = key
 
         @hide_from_dynamo
         def plan(values: list[Any]) -> tuple[Planned, Plan | None, torch.device]:
             place = self.piece.place
             try:
                 with without_modes(), blocks.turned_off(), as_written(place.type):
-                    plan, planned = plan_piece(self.piece, values, selection, checks)
+                    plan, planned = plan_piece(self.piece, values, selection, checks, background=background)
             except Decline as reason:
                 return Planned(refusal=str(reason)), None, place
+            except Compiling as awaited:
+                return Planned(refusal=COMPILING, jobs=awaited.jobs), None, place
             except Exception as error:
                 plan, planned = None, Planned(failure=describe(error))
             if planned.failure and strict:

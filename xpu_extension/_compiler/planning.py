@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,6 +62,8 @@ class Planned:
     """What each run adds to a report."""
     refusal: str = "graph failed to build"
     """Why there is no plan, if there is none."""
+    jobs: Sequence[Future[Any]] = ()
+    """The compilations that it lacks."""
     failure: str | None = None
     """Why some group runs op by op."""
     observed: list[Node] = field(default_factory=list)
@@ -147,9 +150,14 @@ class _Writer:
 
 
 def plan_piece(
-    piece: Piece, values: Sequence[Any], selection: Selection, checks: bool = False, device: Device | None = None
+    piece: Piece,
+    values: Sequence[Any],
+    selection: Selection,
+    checks: bool = False,
+    device: Device | None = None,
+    background: bool = False,
 ) -> tuple[Plan, Planned]:
-    """Raises `Decline`. The kernels are compiled too, unless the `device` is another than the inputs'."""
+    """Raises `Decline` or `Compiling`. The kernels are compiled too, unless a `device` is given."""
     sizes = Sizes([example_of(node) for node in piece.inputs], values)
     described = device or describe_device(piece.place)
     inputs = [_described(*pair, sizes, piece.place, described) for pair in zip(values, piece.inputs, strict=True)]
@@ -158,10 +166,10 @@ def plan_piece(
     while True:
         lowering = Lowering(piece, described, sizes, lambda node: node not in unfused)
         plan, planned, owners, failed = _plan(lowering, inputs, checks)
-        if device is None and piece.place.type != "cpu":
-            from .._compat.triton_api import compile_side_by_side  # a graph also runs without Triton
+        if device is None:
+            from .._launchers.kernels import failures_of  # a graph also runs without Triton
 
-            errors = compile_side_by_side([split(launch)[0] for launch in plan.launches], piece.place.index)
+            errors = failures_of([split(launch)[0] for launch in plan.launches], piece.place, background)
             failed |= {nodes: error for nodes, error in zip(owners, errors, strict=True) if error}
         if not failed:
             planned.failure = failures[0] if failures else None

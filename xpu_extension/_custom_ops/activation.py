@@ -1,13 +1,13 @@
 """`fused_activation` and its backward: act(x), or act(x) * up. The kernels are in ops/elementwise."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.dtypes import widened
-from .._compat.torch_api import needs_decomposed_backward
+from .._launchers.gradients import Gradient
 from .define import define
 
 
@@ -46,25 +46,14 @@ def _decomposed_backward(
     return (d_x * up).to(x.dtype), (wide * gate * grad).to(up.dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.form = inputs[2:5]
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-    backward = _decomposed_backward if needs_decomposed_backward(grad) else _backward.eager
-    return backward(grad, *ctx.saved_tensors, *ctx.form)
-
-
-_forward = define(
-    "fused_activation(Tensor x, Tensor? up, str form, float a, float b, ScalarType dtype) -> Tensor",
-    _decomposed_forward,
-    save=_save,
-    backward=_differentiate,
-)
 _backward = define(
     "fused_activation_backward(Tensor grad, Tensor x, Tensor? up, str form, float a, float b) -> (Tensor, Tensor)",
     _decomposed_backward,
+)
+_forward = define(
+    "fused_activation(Tensor x, Tensor? up, str form, float a, float b, ScalarType dtype) -> Tensor",
+    _decomposed_forward,
+    gradient=Gradient(lambda needed, inputs, results: tuple(inputs[:5]), _decomposed_backward, _backward.overload),
 )
 
 

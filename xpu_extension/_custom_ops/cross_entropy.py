@@ -3,14 +3,16 @@
 PyTorch always writes the log-probabilities, and its backward pass builds a dense one-hot gradient to read them with.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.dtypes import FLOATS, HALVES, widened
-from .._compat.torch_api import needs_decomposed_backward, overload_of
-from .._dispatch.shortcuts import SHORTCUTS, Shortcut
+from .._compat.torch_api import overload_of
+from .._launchers.gradients import Gradient
+from .._launchers.shortcuts import SHORTCUTS, Shortcut
 from .define import define
 
 _NONE, _MEAN, _SUM = range(3)
@@ -83,38 +85,34 @@ def _fake_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: i
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, target, weight, *ctx.options, _, keeps_log_p = inputs
+def _save(needed: Sequence[bool], inputs: Sequence[Any], results: Sequence[Tensor]) -> tuple[Any, ...]:
+    _, target, weight, *options, _, keeps_log_p = inputs
     if not keeps_log_p:
         raise ValueError("cross_entropy has a gradient only with save=True")
-    ctx.save_for_backward(output[1], target, weight, output[2])
+    return results[1], target, weight, results[2], *options
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, d_log_p: Tensor | None) -> tuple[Tensor | None]:
+def _differentiably(grad: Tensor | None, d_log_p: Tensor | None, log_p: Tensor, *rest: Any) -> tuple[Tensor | None]:
     """The log-probabilities are a differentiable result, which is how a double backward finds its way to the logits."""
-    saved, d_x = ctx.saved_tensors, None
-    if grad is not None:
-        d_x = (_decomposed_backward if needs_decomposed_backward(grad) else _backward.eager)(grad, *saved, *ctx.options)
+    d_x = None if grad is None else _decomposed_backward(grad, log_p, *rest)
     if d_log_p is not None:
-        further = _through_log_softmax(d_log_p, saved[0])
+        further = _through_log_softmax(d_log_p, log_p)
         d_x = further if d_x is None else d_x + further
     return (d_x,)
 
 
-_forward = define(
-    "cross_entropy(Tensor x, Tensor target, Tensor? weight, int reduction, int ignored, float? smoothing, "
-    "ScalarType dtype, bool save) -> (Tensor, Tensor, Tensor)",
-    _decomposed_forward,
-    _fake_forward,
-    _save,
-    _differentiate,
-    differentiable=2,
-)
 _backward = define(
     "cross_entropy_backward(Tensor grad, Tensor log_p, Tensor target, Tensor? weight, Tensor total_weight, "
     "int reduction, int ignored, float? smoothing) -> Tensor",
     _decomposed_backward,
     lambda grad, log_p, *rest: log_p.new_empty(log_p.shape),
+)
+_forward = define(
+    "cross_entropy(Tensor x, Tensor target, Tensor? weight, int reduction, int ignored, float? smoothing, "
+    "ScalarType dtype, bool save) -> (Tensor, Tensor, Tensor)",
+    _decomposed_forward,
+    _fake_forward,
+    Gradient(_save, _differentiably, _backward.overload, differentiable=2),
 )
 
 
@@ -129,14 +127,18 @@ def first_out_of_range(target: Tensor, classes: int, ignored: int) -> int | None
     return int(bad[0]) if len(bad) else None
 
 
-def shortcut(
+def _has_valid_targets(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, *rest: Any) -> bool:
+    return first_out_of_range(target, x.shape[_class_dim(x)], ignored) is None
+
+
+def _arguments(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
     reduction: int = _MEAN,
     ignored: int = -100,
     smoothing: float = 0.0,
-) -> Tensor | None:
+) -> tuple[Any, ...] | None:
     shape, dim, device = x.shape, _class_dim(x), x.device
     if x.dtype not in FLOATS or not shape or 0 in shape or not 0 <= smoothing <= 1 or not _NONE <= reduction <= _SUM:
         return None
@@ -148,13 +150,10 @@ def shortcut(
             return None
         if weight.dtype != dtype and (weight.dtype not in FLOATS or _loss_dtype(weight.dtype, device) != dtype):
             return None
-    # A GPU's kernel asserts this. On the CPU, PyTorch raises an error that names the target.
-    if x.is_cpu and first_out_of_range(target, shape[dim], ignored) is not None:
-        return None
     trains = torch.is_grad_enabled() and x.requires_grad
     if trains and target.dim() > 1:
         target = target.contiguous()  # PyTorch saves such a copy too, so the caller may overwrite a strided target
-    return _forward.eager(x, target, weight, reduction, ignored, smoothing or None, dtype, trains)
+    return x, target, weight, reduction, ignored, smoothing or None, dtype, trains
 
 
-SHORTCUTS.append(Shortcut("cross_entropy_loss", "cross_entropy", shortcut))
+SHORTCUTS.append(Shortcut("cross_entropy_loss", "cross_entropy", _forward.eager, _arguments, _has_valid_targets))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +20,10 @@ from .._compat.torch_api import (
     schema_of,
 )
 from .._dispatch import registration
+from .._launchers.gradients import GRADIENTS, Gradient
 from .._runtime.backend import Unavailable, choose_backend
 
 NAMESPACE = "xpu_extension"
-
-Save = Callable[[Any, tuple[Any, ...], Any], None]
-Backward = Callable[..., Sequence[Tensor | None]]
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 
@@ -41,22 +39,17 @@ def define(
     schema: str,
     decomposition: Callable[..., Any],
     fake: Callable[..., Any] | None = None,
-    save: Save | None = None,
-    backward: Backward | None = None,
+    gradient: Gradient | None = None,
     *,
-    differentiable: int = 1,
     standalone: bool = False,
 ) -> CustomOp:
-    """Define the op `xpu_extension::<name>`, with its gradient if `save` and `backward` are given.
+    """Define the op `xpu_extension::<name>`.
 
     Args:
         schema: As for `torch.library.define`.
         decomposition: The op in ATen ops. It has the role that PyTorch's own kernel has for an ATen op.
         fake: Gives the results' metadata, if the decomposition is too slow for that.
-        save: Takes `(ctx, inputs, output)`, as a `setup_context` does.
-        backward: Takes `ctx` and the gradient of each differentiable result. Returns those of the leading inputs, and
-            may give anything for one that needs none.
-        differentiable: How many of the results, from the first. With several, a gradient may be None.
+        gradient: How it is differentiated, if it is.
         standalone: Users call it by name, so on a GPU it runs its kernels with or without a block.
     """
 
@@ -68,46 +61,53 @@ def define(
     op = overload_of(NAMESPACE, name)
     _library.impl(name, hide_from_dynamo(first_call if standalone else decomposition), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake or decomposition, lib=_library)
-    return CustomOp(op, _with_autograd(op, name, save, backward, differentiable) if save and backward else op)
+    return CustomOp(op, _with_autograd(op, name, gradient) if gradient else op)
 
 
-def _with_autograd(op: Any, name: str, save: Save, backward: Backward, differentiable: int) -> Callable[..., Tensor]:
-    """Registers the gradient, and returns a function that gets the same through a plain `autograd.Function`.
+def _with_autograd(op: Any, name: str, gradient: Gradient) -> Callable[..., Tensor]:
+    """Registers the gradient, and returns a function that gets the same for plain eager calls in less host time.
 
-    That takes under half the host time, but is for eager calls on plain tensors alone.
+    That goes through the C++ launcher's node, or without one through a plain `autograd.Function`.
     """
+    call, has_several, differentiable = kernel_caller(op), len(schema_of(op).returns) > 1, gradient.differentiable
 
-    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = grads[:differentiable]
-        found = () if grads[0] is None and grads[-1] is None else backward(ctx, *grads)
+    def save(ctx: Any, inputs: tuple[Any, ...], results: Any) -> None:
+        values = gradient.save(ctx.needs_input_grad, inputs, results if has_several else (results,))
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
+        ctx.constants = [None if isinstance(value, Tensor) else value for value in values]
+        ctx.kept = [inputs[position] for position in gradient.kept]
+        ctx.set_materialize_grads(False)
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+        saved = [constant if tensor is None else tensor for tensor, constant in pairs]
+        found = gradient.differentiate(grads[:differentiable], saved, ctx.kept)
         return tuple([one if needed else None for one, needed in itertools.zip_longest(found, ctx.needs_input_grad)])
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.mark_non_differentiable(*(output[differentiable:] if isinstance(output, tuple | list) else ()))
-        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(output[differentiable:] if has_several else ()))
         save(ctx, inputs, output)
-
-    call, has_several = kernel_caller(op), len(schema_of(op).returns) > 1
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        with below_autograd():
-            output = call(*inputs)
-        save(ctx, inputs, output)
-        if differentiable == 1:
-            return output[0] if has_several else output
-        ctx.set_materialize_grads(False)
-        return output[:differentiable]
+        with below_autograd(), torch.enable_grad():  # by which a planner knows that a backward pass follows
+            results = call(*inputs)
+        save(ctx, inputs, results)
+        return results[:differentiable] if has_several else (results,)
 
     def eager(*inputs: Any) -> Tensor:
+        if gradient.cpp_nodes:
+            return call(*inputs)[0] if has_several else call(*inputs)
         if torch.is_grad_enabled() and any_requires_grad(*inputs):
-            return apply(*inputs) if differentiable == 1 else apply(*inputs)[0]
+            return apply(*inputs)[0]
         with below_autograd():
             return call(*inputs)[0] if has_several else call(*inputs)
 
-    hidden = hide_from_dynamo(lambda ctx, *grads: gradients(ctx, *grads))
+    hidden = hide_from_dynamo(lambda ctx, *grads: backward(ctx, *grads))
     methods = {"forward": staticmethod(forward), "backward": staticmethod(hidden)}
     apply = plain_apply(type(name.title().replace("_", ""), (torch.autograd.Function,), methods))
-    torch.library.register_autograd(op, gradients, setup_context=setup_context, lib=_library)
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
+    if gradient.backward:
+        GRADIENTS[name] = gradient
     return eager
 
 

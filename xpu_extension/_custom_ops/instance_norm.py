@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .._base.dtypes import FLOATS, widened
-from .._compat.torch_api import needs_decomposed_backward
-from .._dispatch.shortcuts import SHORTCUTS, Shortcut
+from .._launchers.gradients import Gradient
+from .._launchers.shortcuts import SHORTCUTS, Shortcut
 from .define import define
 
 
@@ -55,40 +55,33 @@ def _fake_backward(grad: Tensor, x: Tensor, weights: Tensor, *rest: Any) -> tupl
     return tuple(d if needed else x.new_empty(0) for d, needed in zip(gradients, rest[-1], strict=True))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save(needed: Sequence[bool], inputs: Sequence[Any], results: Sequence[Tensor]) -> tuple[Any, ...]:
     """Like PyTorch it saves a copy of the weight for each sample, so an optimizer may step before the backward pass."""
-    x, ctx.weight, _, ctx.eps = inputs
-    _, mean, rstd, weights = output
-    ctx.save_for_backward(x, weights, mean, rstd)
+    _, mean, rstd, weights = results
+    return inputs[0], weights, mean, rstd, inputs[3], needed[:3]
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-    x, weights, mean, rstd = ctx.saved_tensors
-    backward = _backward.eager
-    if needs_decomposed_backward(grad):
-        # The values stay the copy's, and the derivative goes to the weight.
-        weights, backward = weights + (ctx.weight - ctx.weight.detach()).repeat(len(x)), _decomposed_backward
-    elif grad.stride(-1) > 1:
-        grad = grad.contiguous()  # one channel of a channels_last tensor is slow to read
-    return backward(grad, x, weights, mean, rstd, ctx.eps, ctx.needs_input_grad[:3])
+def _differentiably(grad: Tensor, x: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """The values stay the copy's, and the derivative goes to the weight."""
+    weight = rest[-1]
+    return _decomposed_backward(grad, x, weights + (weight - weight.detach()).repeat(len(x)), *rest[:-1])
 
 
-_forward = define(
-    "affine_instance_norm(Tensor x, Tensor weight, Tensor bias, float eps) -> (Tensor, Tensor, Tensor, Tensor)",
-    _decomposed_forward,
-    _fake_forward,
-    _save,
-    _differentiate,
-)
 _backward = define(
     "affine_instance_norm_backward(Tensor grad, Tensor x, Tensor weights, Tensor mean, Tensor rstd, float eps, "
     "bool[3] wanted) -> (Tensor, Tensor, Tensor)",
     _decomposed_backward,
     _fake_backward,
 )
+_forward = define(
+    "affine_instance_norm(Tensor x, Tensor weight, Tensor bias, float eps) -> (Tensor, Tensor, Tensor, Tensor)",
+    _decomposed_forward,
+    _fake_forward,
+    Gradient(_save, _differentiably, _backward.overload, kept=(1,)),
+)
 
 
-def shortcut(
+def _arguments(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -98,7 +91,7 @@ def shortcut(
     momentum: float,
     eps: float,
     cudnn_enabled: bool,
-) -> Tensor | None:
+) -> tuple[Any, ...] | None:
     if weight is None or bias is None or running_mean is not None or running_variance is not None:
         return None
     shape, dtype = x.shape, weight.dtype
@@ -108,7 +101,7 @@ def shortcut(
         return None
     if dtype not in (x.dtype, widened(x.dtype)):
         return None
-    return _forward.eager(x.contiguous(), weight, bias, eps)
+    return x.contiguous(), weight, bias, eps
 
 
-SHORTCUTS.append(Shortcut("instance_norm", "affine_instance_norm", shortcut))
+SHORTCUTS.append(Shortcut("instance_norm", "affine_instance_norm", _forward.eager, _arguments))

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._base.dtypes import widened
 from .._compat.torch_api import needs_decomposed_backward
-from .define import CustomOp, define
+from .._launchers.gradients import Gradient
+from .define import define
 
 
 class _View(NamedTuple):
@@ -94,42 +95,27 @@ def _decomposed_backward(
     return tuple(find() if needed else x.new_empty(0) for find, needed in zip(gradients, output_mask, strict=True))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save(needed: Sequence[bool], inputs: Sequence[Any], results: Sequence[Tensor]) -> tuple[Any, ...]:
     x, weight, bias, eps, _, *options = inputs
-    ctx.save_for_backward(x, weight, *output[1:])
     dtype = x.dtype if weight is None else weight.dtype
     if bias is not None and bias.dtype != dtype:
         dtype = torch.promote_types(dtype, bias.dtype)
-    ctx.options = eps, dtype, *options
+    return x, weight, *results[1:], needed[:3], eps, dtype, *options
 
 
-def _differentiate(view_of: Callable[..., _View], backward: CustomOp, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-    arguments: Any = grad, *ctx.saved_tensors, ctx.needs_input_grad[:3], *ctx.options
-    return _decomposed_backward(view_of, *arguments) if needs_decomposed_backward(grad) else backward.eager(*arguments)
+def _define(name: str, options: str, view_of: Callable[..., _View]) -> Callable[..., Tensor]:
+    rest = f"float eps, ScalarType dtype, {options}) -> (Tensor, Tensor, Tensor)"
+    decomposed = functools.partial(_decomposed_backward, view_of)
+    backward = define(
+        f"{name}_backward(Tensor grad, Tensor x, Tensor? weight, Tensor mean, Tensor rstd, bool[3] wanted, {rest}",
+        lambda *args: decomposed(*args),
+    )
+    return define(
+        f"{name}(Tensor x, Tensor? weight, Tensor? bias, {rest}",
+        lambda *args: _decomposed_forward(view_of, *args),
+        gradient=Gradient(_save, decomposed, backward.overload),
+    ).eager
 
 
-_row_norm_backward = define(
-    "fused_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor mean, Tensor rstd, bool[3] wanted, float eps, "
-    "ScalarType dtype, int dim, bool centre, bool plus_one) -> (Tensor, Tensor, Tensor)",
-    lambda *args: _decomposed_backward(_rows, *args),
-)
-row_norm = define(
-    "fused_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, ScalarType dtype, int dim, bool centre, "
-    "bool plus_one) -> (Tensor, Tensor, Tensor)",
-    lambda *args: _decomposed_forward(_rows, *args),
-    save=_save,
-    backward=functools.partial(_differentiate, _rows, _row_norm_backward),
-).eager
-
-_channels_last_norm_backward = define(
-    "channels_last_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor mean, Tensor rstd, bool[3] wanted, "
-    "float eps, ScalarType dtype, int groups) -> (Tensor, Tensor, Tensor)",
-    lambda *args: _decomposed_backward(_groups, *args),
-)
-channels_last_norm = define(
-    "channels_last_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, ScalarType dtype, int groups) "
-    "-> (Tensor, Tensor, Tensor)",
-    lambda *args: _decomposed_forward(_groups, *args),
-    save=_save,
-    backward=functools.partial(_differentiate, _groups, _channels_last_norm_backward),
-).eager
+row_norm = _define("fused_norm", "int dim, bool centre, bool plus_one", _rows)
+channels_last_norm = _define("channels_last_norm", "int groups", _groups)

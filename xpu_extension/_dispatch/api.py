@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -17,7 +18,7 @@ from .._runtime.backend import Unavailable, choose_backend, device_type
 from .._runtime.blocks import Block
 from .._runtime.budget import Budget
 from .._runtime.checking import Checker
-from .._runtime.report import Report
+from .._runtime.report import Outcome, Report, Totals
 from .._runtime.selection import Names, Selection, select
 from . import registration
 
@@ -30,6 +31,7 @@ class _Options(NamedTuple):
     device: str | None
     strict: bool
     check: bool
+    background: bool
 
 
 def _open(options: _Options) -> tuple[Block, Report]:
@@ -43,14 +45,18 @@ def _open(options: _Options) -> tuple[Block, Report]:
         warn_once(cause.consequence)
         return Block(), Report(note=cause.consequence)
     budget = Budget() if backend.interpreted and options.device is None else None
-    block = Block(backend, options.overloads, options.strict, budget, Checker() if options.check else None)
-    totals, unfused = registration.acquire(backend, options.strict).attach(block), block.unfused
-    return block, Report(lambda: {**totals(), **unfused}, "", block.checker.findings if block.checker else None)
+    checker = Checker() if options.check else None
+    block = Block(backend, options.overloads, options.strict, budget, checker, options.background)
+    block.tallies.append(block.unfused.copy)
+    registration.acquire(block)
+    return block, Report(functools.partial(_summed, block.tallies), "", checker.findings if checker else None)
 
 
-def _release(block: Block) -> None:
-    if block.backend is not None:
-        registration.release(block.backend)
+def _summed(tallies: list[Totals]) -> Counter[Outcome]:
+    totals: Counter[Outcome] = Counter()
+    for tally in tallies:
+        totals.update(tally())
+    return totals
 
 
 class _Context:
@@ -74,7 +80,7 @@ class _Context:
             entry = next((other for other in self._entered[::-1] if other[0] == thread), entry)
         self._entered.remove(entry)
         blocks.close(entry[1])
-        _release(entry[1])
+        registration.release(entry[1])
 
     def __call__(self, function: F) -> F:
         async def awaited(*args: Any, **kwargs: Any) -> Any:
@@ -112,6 +118,7 @@ def use_open_triton(
     device: str | torch.device | None = None,
     strict: bool = False,
     check: bool = False,
+    background: bool = False,
 ) -> _Context:
     """Run PyTorch ops on Triton kernels inside a `with` block or a decorated function. Entering gives a `Report`.
 
@@ -125,23 +132,15 @@ def use_open_triton(
             "cpu" runs the kernels in Triton's interpreter, which is for checking and not for speed.
         strict: Raise `StrictError` when a valid call is unsupported or a kernel fails to build.
         check: Also run each served call on PyTorch's kernel, and report any mismatch. This is slow.
+        background: Never wait for a kernel to compile. PyTorch serves its calls until then, so the last bits of a
+            result depend on timing.
     """
     if enabled not in (True, False):
         raise TypeError(
             f"enabled must be True or False, not {enabled!r}. "
             "As a decorator write @use_open_triton(), and name ops with include=."
         )
-    return _Context(_Options(enabled, select(include, exclude), device_type(device), strict, check))
-
-
-_default_lock = threading.Lock()
-
-
-def _set_default(block: Block) -> None:
-    with _default_lock:
-        for launcher in registration.launchers():
-            launcher.set_default(block)
-        _release(blocks.swap_default(block))
+    return _Context(_Options(enabled, select(include, exclude), device_type(device), strict, check, bool(background)))
 
 
 @hide_from_dynamo
@@ -152,17 +151,20 @@ def enable(
     device: str | torch.device | None = None,
     strict: bool = False,
     check: bool = False,
+    background: bool = False,
 ) -> Report:
     """Turn the overrides on for every thread, wherever no block says otherwise. Replaces an earlier `enable`."""
-    block, report = _open(_Options(True, select(include, exclude), device_type(device), strict, check))
-    _set_default(block)
+    block, report = _open(
+        _Options(True, select(include, exclude), device_type(device), strict, check, bool(background))
+    )
+    registration.set_default(block)
     return report
 
 
 @hide_from_dynamo
 def disable() -> None:
     """Undo `enable`. Open blocks keep their own setting."""
-    _set_default(Block())
+    registration.set_default(Block())
 
 
 @hide_from_dynamo

@@ -2,39 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .._compat.torch_api import destroy_library, forget_dispatch, has_kernel, hide_from_dynamo, is_only_thread
+from .._launchers import choice
 from .._launchers.choice import Launcher, choose_launcher
+from .._launchers.shortcuts import SHORTCUTS, Shortcut
+from .._runtime import blocks
 from .._runtime.backend import Backend
+from .._runtime.blocks import Block
 from .._runtime.selection import forget_names
-from .shortcuts import SHORTCUTS, Shortcut
 
 if TYPE_CHECKING:
+    from .._launchers.cpp_build import BackgroundBuild
     from ..ops.core.registry import Op
 
 
 class _Library(NamedTuple):
     handle: torch.library.Library
-    overloads: list[str]
+    ops: Sequence[Op]
+    shortcuts: Sequence[Shortcut]
 
 
 @dataclass(slots=True)
 class _Registration:
     launcher: Launcher
     libraries: list[_Library]
-    users: int = 0
+    users: set[Block] = field(default_factory=set)
 
 
 _lock = threading.RLock()
 _registrations: dict[Backend, _Registration] = {}
-_standalone: dict[Backend, list[_Library]] = {}
+_standalone: dict[Backend, _Registration] = {}
 _decompositions: list[torch.library.Library] = []
 _with_kernel: set[tuple[str, str, str]] = set()
 """Asking the dispatcher again for each outermost block would be a large part of its cost."""
@@ -43,27 +49,37 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def acquire(backend: Backend, strict: bool) -> Launcher:
-    """Returns the launcher that is installed."""
-    launcher = launcher_for(backend, strict)
+def acquire(block: Block) -> None:
+    """Have a launcher serve the block."""
+    assert block.backend
+    launcher = launcher_for(block.backend, block.strict)
     with _lock:
-        registration = _registrations.get(backend) or _register(backend, launcher)
-        registration.users += 1
-        return registration.launcher
+        if block.backend not in _registrations:
+            from ..ops import OPS
+
+            ops = [op for op in OPS.values() if _reaches(op, launcher)]
+            _registrations[block.backend] = _registered(launcher, ops, [one for one in SHORTCUTS if one.overload in OPS])
+        registration = _registrations[block.backend]
+        block.tallies.append(registration.launcher.attach(block))
+        registration.users.add(block)
 
 
-def release(backend: Backend) -> None:
+def release(block: Block) -> None:
     """Removing a kernel while another thread dispatches its op is a race, so then the overrides stay, turned off."""
+    if block.backend is None:
+        return
     with _lock:
-        registration = _registrations[backend]
-        registration.users -= 1
+        registration = _registrations[block.backend]
+        registration.users.remove(block)
         if not registration.users and is_only_thread():
-            _destroy(_registrations.pop(backend).libraries)
+            _destroy(_registrations.pop(block.backend).libraries)
 
 
-def launchers() -> list[Launcher]:
+def set_default(block: Block) -> None:
     with _lock:
-        return [registration.launcher for registration in _registrations.values()]
+        for registration in _registrations.values():
+            registration.launcher.set_default(block)
+        release(blocks.swap_default(block))
 
 
 def replace_op(overload: str, op: Op | None) -> None:
@@ -77,7 +93,7 @@ def replace_op(overload: str, op: Op | None) -> None:
             OPS[overload] = op
         forget_names()
         for registration in _registrations.values():
-            if any(overload in library.overloads for library in registration.libraries):
+            if any(one.overload == overload for library in registration.libraries for one in library.ops):
                 registration.launcher.update(overload)
             elif op is not None and _reaches(op, registration.launcher):
                 registration.libraries += _install(registration.launcher, [op])
@@ -90,7 +106,7 @@ def serve_standalone_ops(backend: Backend) -> None:
     launcher = launcher_for(backend, strict=False)
     with _lock:
         if backend not in _standalone:
-            _standalone[backend] = _install(launcher, [op for op in OPS.values() if op.standalone])
+            _standalone[backend] = _registered(launcher, [op for op in OPS.values() if op.standalone])
 
 
 def serves_standalone_ops(backend: Backend) -> bool:
@@ -99,16 +115,36 @@ def serves_standalone_ops(backend: Backend) -> bool:
 
 def launcher_for(backend: Backend, strict: bool) -> Launcher:
     """Call this without the lock, since it may take a build."""
-    known = _registrations.get(backend)
+    for registrations in (_standalone, _registrations):
+        if (known := registrations.get(backend)) and (hand_over := getattr(known.launcher, "after_hit", None)):
+            hand_over()
     return known.launcher if known else choose_launcher(backend, strict)
 
 
-def _register(backend: Backend, launcher: Launcher) -> _Registration:
-    from ..ops import OPS
-
-    ops = [op for op in OPS.values() if _reaches(op, launcher)]
-    registration = _registrations[backend] = _Registration(launcher, _install(launcher, ops, SHORTCUTS))
+def _registered(launcher: Any, ops: Sequence[Op], shortcuts: Sequence[Shortcut] = ()) -> _Registration:
+    registration = _Registration(launcher, _install(launcher, ops, shortcuts))
+    if launcher is choice.stand_in(launcher.backend) and (build := choice.background_build()):
+        launcher.after_hit = functools.partial(_hand_over, launcher, build)
     return registration
+
+
+def _hand_over(stand_in: Any, build: BackgroundBuild) -> None:
+    """Once it is built, the C++ launcher's kernels go on top of the stand-in's, in which other threads may still be."""
+    if build.is_running():
+        return
+    stand_in.after_hit = None
+    successor = choose_launcher(stand_in.backend, False)
+    with _lock:
+        for registration in (*_standalone.values(), *_registrations.values()):
+            if registration.launcher is not stand_in or successor.name != "cpp":
+                continue
+            for block in registration.users:
+                block.tallies.append(successor.attach(block))
+            if blocks.default() in registration.users:
+                successor.set_default(blocks.default())
+            for handle, ops, shortcuts in registration.libraries:
+                successor.install(ops, shortcuts, handle, over=stand_in)  # type: ignore[call-arg]
+            registration.launcher = successor
 
 
 def _reaches(op: Op, launcher: Launcher) -> bool:
@@ -128,22 +164,19 @@ def _reaches(op: Op, launcher: Launcher) -> bool:
 
 
 def _install(launcher: Launcher, ops: Sequence[Op], shortcuts: Sequence[Shortcut] = ()) -> list[_Library]:
-    libraries = {name: _Library(torch.library.Library(name, "IMPL"), []) for name in {op.namespace for op in ops}}
+    libraries: list[_Library] = []
     try:
-        for namespace, library in libraries.items():
-            chosen = [op for op in ops if op.namespace == namespace]
-            library.overloads.extend([op.overload for op in chosen])
-            launcher.install(chosen, library.handle)
-        for shortcut in shortcuts:
-            libraries["aten"].overloads.append(shortcut.composite)
-            shortcut.install(libraries["aten"].handle, launcher.backend)
+        for namespace in {op.namespace for op in ops}:
+            handle, chosen = torch.library.Library(namespace, "IMPL"), [op for op in ops if op.namespace == namespace]
+            libraries.append(library := _Library(handle, chosen, shortcuts if namespace == "aten" else ()))
+            launcher.install(chosen, library.shortcuts, handle)
     except BaseException:
-        _destroy(libraries.values())
+        _destroy(libraries)
         raise
-    return list(libraries.values())
+    return libraries
 
 
 def _destroy(libraries: Iterable[_Library]) -> None:
-    for handle, overloads in libraries:
+    for handle, ops, shortcuts in libraries:
         destroy_library(handle)
-        forget_dispatch(handle.ns, overloads)
+        forget_dispatch(handle.ns, [*[op.overload for op in ops], *[shortcut.composite for shortcut in shortcuts]])

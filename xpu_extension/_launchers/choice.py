@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sysconfig
@@ -15,14 +16,20 @@ from .._base.errors import StrictError, describe, warn_once
 from .._runtime.backend import Backend
 from .._runtime.blocks import Block
 from .._runtime.report import Totals
+from . import cpp_build
+from .shortcuts import Shortcut
 
 if TYPE_CHECKING:
     from ..ops.core.plan import Plan
     from ..ops.core.registry import Op
+    from .python import PythonLauncher
 
 VARIABLE = "XPU_EXTENSION_LAUNCHER"
 
 _lock = threading.Lock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _lock.release() if _lock.locked() else None)
 
 GraphPlanner = Callable[[list[Any]], tuple[Any, "Plan | None", torch.device]]
 """From the inputs of a piece of a compiled graph to a note of its own, a plan that owns them if any, and its device."""
@@ -39,7 +46,7 @@ class Launcher(Protocol):
     overrides: dict[str, Any]
     """By overload. These outlive a registration, and so do the plans that they hold."""
 
-    def install(self, ops: Sequence[Op], library: torch.library.Library) -> None: ...
+    def install(self, ops: Sequence[Op], shortcuts: Sequence[Shortcut], library: torch.library.Library) -> None: ...
 
     def update(self, overload: str) -> None:
         """Follow a change in the registry."""
@@ -53,13 +60,16 @@ class Launcher(Protocol):
 
 
 def choose_launcher(backend: Backend, strict: bool = False) -> Launcher:
-    """The first call for a GPU may build the C++ launcher. Only the threads that ask for it wait."""
+    """While the C++ launcher is being built, a stand-in serves. Only a program that forces the choice waits."""
     forced = os.environ.get(VARIABLE) or None
     if forced not in (None, "python", "cpp"):
         raise ValueError(f"{VARIABLE} must be 'python' or 'cpp', not {forced!r}")
     if forced != "python" and not backend.interpreted:
         with _lock:
-            launcher = _cpp_launcher(backend)
+            build = None if forced else background_build()
+            if build and build.is_running():
+                return stand_in(backend)
+            launcher = (build and build.failure) or _cpp_launcher(backend)
         if not isinstance(launcher, str):
             return launcher
         if forced and strict:
@@ -78,27 +88,43 @@ def _python_launcher(backend: Backend) -> Launcher:
     return PythonLauncher(backend)
 
 
+@functools.cache
+def stand_in(backend: Backend) -> PythonLauncher:
+    """It takes all that the C++ launcher will, so that the bits do not change at the hand-over."""
+    from .python import PythonLauncher
+
+    launcher = PythonLauncher(backend)
+    launcher.screens = True
+    return launcher
+
+
 def cpp_obstacle() -> str | None:
     """Why the C++ launcher is of no use here, whether or not it can be built."""
-    from .._compat.triton_api import driven_target
+    from .cuda_driver import nvidia_obstacle
 
-    # Other vendors' chips also call themselves "cuda" in PyTorch.
-    if (target := driven_target()) != "cuda" or not torch.version.cuda:
-        return f"it launches on NVIDIA GPUs only, and Triton's back end is {target!r}"
-    return "it does not support free-threaded Python" if sysconfig.get_config_var("Py_GIL_DISABLED") else None
+    is_free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
+    return nvidia_obstacle() or ("it does not support free-threaded Python" if is_free_threaded else None)
+
+
+@functools.cache
+def background_build() -> cpp_build.BackgroundBuild | None:
+    """Starts it, unless the library is there or cannot be had. `_cpp_launcher` finds the cause without a wait."""
+    with contextlib.suppress(cpp_build.BuildError, OSError):
+        if not cpp_obstacle() and not cpp_build.is_whole(cpp_build.library_path()):
+            return cpp_build.BackgroundBuild()
+    return None
 
 
 @functools.cache
 def _cpp_launcher(backend: Backend) -> Launcher | str:
     """The launcher, or why there is none."""
+    from . import cuda_driver
     from .cpp import CppLauncher
-    from .cpp_build import BuildError, load_launcher
-    from .cuda_driver import CudaDriver
 
     try:
         if obstacle := cpp_obstacle():
             return obstacle
-        driver = CudaDriver()
-        return CppLauncher(backend, load_launcher(), driver)
+        driver = cuda_driver.shared_driver()
+        return CppLauncher(backend, cpp_build.load_launcher(), driver)
     except Exception as error:
-        return str(error) if isinstance(error, BuildError) else describe(error)
+        return str(error) if isinstance(error, cpp_build.BuildError) else describe(error)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._base.errors import StrictError
-from .._compat.torch_api import THREAD_STATE_KEY, destroy_with, hide_from_dynamo, without_torch_function
+from .._compat.torch_api import THREAD_STATE_KEY, destroy_with, hide_from_dynamo, overload_of, without_torch_function
 from .._runtime.backend import Backend
 from .._runtime.blocks import Block, current
 from .._runtime.refusal import DETERMINISTIC, OUT_OF_MEMORY, OUT_OF_RANGE, OVERLAP, UNCOUNTED, Refusal, refusal_for
@@ -22,7 +22,12 @@ from ..ops.core.registry import Op, op_for
 from .choice import GraphPlanner, GraphRunner
 from .cuda_driver import CudaDriver
 from .functions import call_function
+from .gradients import GRADIENTS, Gradient
+from .kernels import prepare_call
 from .packing import pack
+from .python import PythonLauncher
+from .schedule import schedule
+from .shortcuts import Shortcut
 
 # `Means` in csrc/override.h.
 _NOTHING, _PLANS, _FUNCTION = range(3)
@@ -31,8 +36,8 @@ _RESERVED_OUTCOMES = 1024
 # In the order of `Outcomes` in csrc/override.h, after the hit.
 _GUARDS = OUT_OF_RANGE, OVERLAP, DETERMINISTIC, OUT_OF_MEMORY
 
-Answer = tuple[int, Any, str | None, bool]
-"""The outcome's number, the packed plan if there is one, what strict mode raises, and whether a failure may pass."""
+Answer = tuple[int, Any, str | None, int]
+"""The outcome's number, the packed plan if there is one, what strict mode raises, and a `Lifetime`."""
 
 
 class CppLauncher:
@@ -48,12 +53,36 @@ class CppLauncher:
         module.connect(THREAD_STATE_KEY, vars(Block)["closed"], vars(Block)["cpp_state"], StrictError)
         self.overrides: dict[str, Any] = {}
         self._followed: dict[str, Op | None] = {}
+        self._gradient, self._shortcut = functools.cache(self._new_gradient), functools.cache(self._new_shortcut)
 
-    def install(self, ops: Sequence[Op], library: torch.library.Library) -> None:
+    def install(
+        self,
+        ops: Sequence[Op],
+        shortcuts: Sequence[Shortcut],
+        library: torch.library.Library,
+        over: PythonLauncher | None = None,
+    ) -> None:
+        """`over` has these ops installed now, and other threads may be running them."""
+        ops = [op for op in ops if op.overload in OPS] if over else ops  # a user's may have gone since
         for op in ops:
             if op is not self._followed.get(op.overload):
                 self.update(op.overload)
-        destroy_with(library, self._module.install([self.overrides[op.overload] for op in ops]))
+        names = [op.overload for op in ops]
+        differentiated = [name for name in names if name in GRADIENTS]
+        installed = self._module.Installed(
+            [self.overrides[name] for name in names],
+            list(map(self._gradient, differentiated)),
+            list(map(self._shortcut, shortcuts)),
+            [over.overrides[name].native.kernel for name in names] if over else [],
+        )
+
+        def count_nodes(change: int) -> None:
+            for name in differentiated:
+                GRADIENTS[name].cpp_nodes += change
+
+        count_nodes(1)
+        destroy_with(library, installed.destroy)
+        destroy_with(library, lambda: count_nodes(-1))
 
     def update(self, overload: str) -> None:
         if overload not in self.overrides:
@@ -74,7 +103,8 @@ class CppLauncher:
 
     def attach(self, block: Block) -> Totals:
         listed, inverted = self._hits(block.overloads.listed), block.overloads.inverted
-        block.cpp_state = self._module.new_block(listed, inverted, block.strict, block.checker is not None, False)
+        options = block.strict, block.checker is not None, block.background
+        block.cpp_state = self._module.new_block(listed, inverted, *options)
         return functools.partial(self._totals, block.cpp_state)
 
     def set_default(self, block: Block) -> None:
@@ -83,7 +113,7 @@ class CppLauncher:
     def graph_runner(self, planner: GraphPlanner) -> GraphRunner:
         def plan(inputs: list[Any]) -> tuple[Any, Any]:
             note, plan, place = planner(inputs)
-            return note, plan and pack(plan, -1 if place.index is None else place.index, self._driver)
+            return note, plan and pack(schedule(plan), place, self._driver)
 
         run = self._module.GraphRunner(self.backend.type, self._driver.addresses, MAX_GRAPH_PLANS).run
         return lambda inputs: run(inputs, plan)
@@ -103,21 +133,37 @@ class CppLauncher:
     def _override(self, signature: Signature) -> Any:
         name = signature.op.overload
         outcomes = [self._number(name), *[self._number((name, reason)) for reason in _GUARDS]]
-        packet, _, overload = name.partition(".")
         without_block = None
         if signature.op.standalone and not self.backend.interpreted:
             without_block = self._module.new_block(outcomes[:1], False, False, False, False)
         return self._module.Override(
-            *(f"{signature.op.namespace}::{packet}", overload, self.backend.type, self._driver.addresses),
+            *(signature.overload, self.backend.type, self._driver.addresses),
             *(len(signature.roles), outcomes, MAX_PLANS, without_block),
+        )
+
+    def _new_gradient(self, overload: str) -> Any:
+        gradient = GRADIENTS[overload]
+        functions = functools.partial(_save, gradient), functools.partial(_differentiate, gradient)
+        return self._module.Gradient(
+            self.overrides[overload], gradient.backward, gradient.differentiable, gradient.kept, *functions
+        )
+
+    def _new_shortcut(self, shortcut: Shortcut) -> Any:
+        self.update(shortcut.overload)
+        has_check = self.backend.interpreted and shortcut.is_valid_on_cpu
+        return self._module.Shortcut(
+            overload_of("aten", shortcut.composite),
+            self.overrides[shortcut.overload],
+            functools.partial(_apply, shortcut.arguments),
+            functools.partial(_apply, shortcut.is_valid_on_cpu) if has_check else None,
         )
 
     @hide_from_dynamo
     def _plan(self, signature: Signature, hit: int, values: Sequence[Any]) -> Answer:
         try:
             with without_torch_function():
-                plan, place = signature.plan_call(values, self.backend.type)
-            return hit, pack(plan, -1 if place.index is None else place.index, self._driver), None, False
+                scheduled, place = prepare_call(signature, values, self.backend.type)
+            return hit, pack(scheduled, place, self._driver), None, 0
         except Exception as error:
             return self._refused(signature, refusal_for(signature.op, error))
 
@@ -125,15 +171,34 @@ class CppLauncher:
     def _call(self, signature: Signature, hit: int, values: Sequence[Any]) -> Answer:
         """With the function's results in place of a plan."""
         result = call_function(signature, values)
-        return self._refused(signature, result) if type(result) is Refusal else (hit, result, None, False)
+        return self._refused(signature, result) if type(result) is Refusal else (hit, result, None, 0)
 
     def _refused(self, signature: Signature, refusal: Refusal) -> Answer:
         if refusal is UNCOUNTED:
-            return self._module.UNCOUNTED, None, None, False
+            return self._module.UNCOUNTED, None, None, 0
+        for job in refusal.jobs:
+            job.add_done_callback(lambda _: self._module.note_compilation())
         outcome = signature.op.overload, refusal.reason
         if outcome not in self._outcomes and len(self._outcomes) >= self._module.MAX_OUTCOMES - _RESERVED_OUTCOMES:
             outcome = signature.op.overload, "other reasons"
-        return self._number(outcome), None, refusal.strict_error, refusal.transient
+        return self._number(outcome), None, refusal.strict_error, refusal.lifetime
+
+
+@hide_from_dynamo
+def _apply(function: Any, values: Sequence[Any], *_: Any) -> Any:
+    with without_torch_function():
+        return function(*values)
+
+
+@hide_from_dynamo
+def _save(gradient: Gradient, inputs: Sequence[Any], results: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    with without_torch_function():
+        return gradient.save([getattr(value, "requires_grad", False) for value in inputs], inputs, results)
+
+
+@hide_from_dynamo
+def _differentiate(gradient: Gradient, *values: Any) -> Sequence[torch.Tensor | None]:
+    return gradient.differentiate(*values)
 
 
 @hide_from_dynamo

@@ -1,6 +1,7 @@
 """Building the C++ launcher against the installed PyTorch, and caching it on disk."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.util
 import logging
@@ -8,6 +9,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
 import time
@@ -17,6 +19,7 @@ from types import ModuleType
 
 import torch
 
+from .._base.processes import start_helper
 from .._base.progress import status
 
 NAME = "xpu_extension_launcher"
@@ -66,6 +69,42 @@ def load_launcher() -> ModuleType:
         raise BuildError(f"its cache folder cannot be written ({error}); set XPU_EXTENSION_CACHE_DIR") from None
     except ImportError as error:
         raise BuildError(f"it does not load with this PyTorch ({error})") from None
+
+
+class BackgroundBuild:
+    """A process of its own builds the library, and goes on after the program so that the next one finds it.
+
+    Raises `BuildError` or `OSError` if it could not even start.
+    """
+
+    def __init__(self) -> None:
+        find_compiler()
+        self._path = library_path()
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._messages = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
+        self._process = start_helper(_build_in_helper, stderr=self._messages)
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    @functools.cached_property
+    def failure(self) -> str | None:
+        """Once it has ended."""
+        with self._messages as file:
+            file.seek(0)
+            lines = file.read().decode(errors="replace").splitlines()
+        if is_whole(self._path):
+            return None
+        return lines[-1] if lines else f"its build ended with status {self._process.returncode}"
+
+
+def _build_in_helper() -> int:
+    try:
+        load_launcher()
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
 
 
 def _import(path: Path) -> ModuleType:

@@ -35,7 +35,7 @@ class NativeKernel:
 
     def __init__(self, signature: Signature, dispatch_key: str) -> None:
         self._overload = signature.overload
-        self._kernel = torch.library.get_kernel(signature.overload, dispatch_key)
+        self.kernel = torch.library.get_kernel(signature.overload, dispatch_key)
         self._keys = key_set_of(dispatch_key)
         self._takes_numbers = takes_numbers_as_tensors(signature.overload)
         self._tensor_positions = [position for position, role in enumerate(signature.roles) if role is Role.TENSOR]
@@ -45,7 +45,7 @@ class NativeKernel:
             state.reentry = None
         elif self._has_wrapped_number(args):
             if not self._takes_numbers:
-                return self._kernel.call_boxed(self._keys, *self._with_tensors(args), **kwargs)
+                return self.kernel.call_boxed(self._keys, *self._with_tensors(args), **kwargs)
             # `x + 2` arrives with a bare 2. A tensor in its place would promote differently, and call_boxed takes
             # the number only while a call of the op from Python is under way. So make one, and pass it straight on.
             state.reentry = self
@@ -54,7 +54,7 @@ class NativeKernel:
                     return self._overload(*args, **kwargs)
             finally:
                 state.reentry = None
-        return self._kernel.call_boxed(self._keys, *args, **kwargs)
+        return self.kernel.call_boxed(self._keys, *args, **kwargs)
 
     def fall_back(self, args: Sequence[Any], kwargs: dict[str, Any], on_copies: bool = False) -> Any:
         outer, state.falling_back = state.falling_back, True

@@ -6,11 +6,13 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from .._compat.torch_api import bound_arguments, schema_of
 from ..ops.core.plan import Call, Number, Plan, Scalar, Tensor
 from ..ops.core.variant import Argument
 from .cuda_driver import CudaDriver
-from .schedule import schedule, slots_in
+from .schedule import Schedule, slots_in
 
 # `Source` in csrc/plan.h.
 _NUMBER, _POINTER = 0, 1
@@ -19,8 +21,8 @@ _SCALAR = {"i64": 2, "fp32": 3, "fp64": 4}
 _CONSTANT, _WHOLE, _VIEW, _INPUT_SCALAR, _LIST = range(5)
 
 
-def pack(plan: Plan, index: int, driver: CudaDriver) -> tuple[Any, ...]:
-    steps, untouched = schedule(plan)
+def pack(scheduled: Schedule, place: torch.device, driver: CudaDriver) -> tuple[Any, ...]:
+    (plan, steps, untouched), index = scheduled, -1 if place.index is None else place.index
     # Memory that only kernels see needs no tensor around it.
     tensors = slots_in(plan.results)
     packed: list[tuple[Any, ...]] = []

@@ -6,7 +6,7 @@ import contextlib
 import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from .._base.errors import StrictError
 from .._compat.torch_api import hide_from_dynamo, without_torch_function
 from .._runtime.backend import Backend
 from .._runtime.blocks import Block, current
-from .._runtime.refusal import OUT_OF_MEMORY, UNCOUNTED, Refusal, refusal_for
+from .._runtime.refusal import OUT_OF_MEMORY, UNCOUNTED, Lifetime, Refusal, refusal_for
 from .._runtime.report import Totals
 from .._runtime.selection import Selection
 from .._runtime.signature import MAX_GRAPH_PLANS, MAX_PLANS, Input, Signature
@@ -24,9 +24,12 @@ from ..ops.core.plan import Plan
 from ..ops.core.registry import Op, op_for
 from .choice import GraphPlanner, GraphRunner
 from .functions import call_function
+from .kernels import prepare_call
 from .keys import graph_key, key_readers
 from .native import NativeKernel, standing_aside, state
 from .replay import Replay, build_replay
+from .schedule import schedule
+from .shortcuts import Shortcut
 
 _default_dtype = torch.get_default_dtype
 _apply = getattr(operator, "call", lambda function, value: function(value))
@@ -39,9 +42,11 @@ class PythonLauncher:
         self.backend, self.screens = backend, backend.interpreted
         self.overrides: dict[str, Override] = {}
         self.transient_failures: list[tuple[Override, Hashable]] = []
+        self.after_hit: Callable[[], None] | None = None
+        """While it stands in for the C++ launcher, what hands over to that one once it is built."""
         self._warned = False
 
-    def install(self, ops: Sequence[Op], library: torch.library.Library) -> None:
+    def install(self, ops: Sequence[Op], shortcuts: Sequence[Shortcut], library: torch.library.Library) -> None:
         # The dispatcher warns of the first override only. Changing the filters each time would repeat other warnings.
         with contextlib.ExitStack() as stack:
             if not self._warned:
@@ -50,6 +55,8 @@ class PythonLauncher:
             for op in ops:
                 self.update(op.overload)
                 self.overrides[op.overload].install(library)
+        for shortcut in shortcuts:
+            shortcut.install(library, self.backend)
         self._warned |= library.ns == "aten"
 
     def update(self, overload: str) -> None:
@@ -88,7 +95,7 @@ class _GraphRunner:
         tensors = [Input(0, item, value) for item, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
         if len(self._entries) >= MAX_GRAPH_PLANS:
             self._entries.clear()
-        self._entries[key] = entry = note, build_replay(plan, place, tensors, [None]) if plan else None
+        self._entries[key] = entry = note, build_replay(schedule(plan), place, tensors, [None]) if plan else None
         return entry
 
 
@@ -137,7 +144,7 @@ class Override:
         self._op = op
 
     def install(self, library: torch.library.Library) -> None:
-        self._native = NativeKernel(self.signature, self.backend.dispatch_key)
+        self.native = NativeKernel(self.signature, self.backend.dispatch_key)
         library.impl(self.name, self._call, self.backend.dispatch_key, allow_override=True)
 
     def plan_count(self) -> int:
@@ -154,9 +161,9 @@ class Override:
         deciding = current()
         block = deciding if deciding.launcher is self.launcher else self._without_block
         if block is None or self._op is None or state.falling_back:
-            return self._native(args, kwargs)
+            return self.native(args, kwargs)
         if self.name not in block.overloads:
-            return self._native(args, kwargs) if self._op.screen else self._native.fall_back(args, kwargs)
+            return self.native(args, kwargs) if self._op.screen else self.native.fall_back(args, kwargs)
         if self._op.function:
             with standing_aside():
                 outcome = call_function(self.signature, self.signature.complete(args, kwargs))
@@ -167,6 +174,8 @@ class Override:
         values = self.signature.complete(args, kwargs) if kwargs else args
         key = (_default_dtype(), *map(_apply, self._readers, values))
         found = self._plans.get(key) or self._plan(key, self.signature.complete(args, kwargs))
+        if type(found) is Refusal and found.jobs and (not block.background or all([job.done() for job in found.jobs])):
+            found = self._plan(key, self.signature.complete(args, kwargs))
         if type(found) is not _Served:
             return self._fall_back(block, found, args, kwargs)  # type: ignore[arg-type]
         if block.checker:
@@ -179,33 +188,35 @@ class Override:
         if block.checker:
             with standing_aside():
                 judge(result)
+        if after_hit := self.launcher.after_hit:
+            after_hit()
         return result
 
     def _plan(self, key: Hashable, values: Sequence[Any]) -> _Served | Refusal:
         outcome: _Served | Refusal
         try:
             with without_torch_function():
-                plan, place = self.signature.plan_call(values, self.backend.type)
-                inputs = self.signature.inputs(values)
+                scheduled, place = prepare_call(self.signature, values, self.backend.type)
+                plan, inputs = scheduled.plan, self.signature.inputs(values)
                 sizes = [value.numel() for *_, value in inputs if isinstance(value, torch.Tensor)]
                 elements = max(sizes + [buffer.numel for buffer in plan.buffers])
-                replay = build_replay(plan, place, inputs, self.signature.defaults)
+                replay = build_replay(scheduled, place, inputs, self.signature.defaults)
                 outcome = _Served(_within_override(plan, replay), elements)
         except Exception as error:
             outcome = refusal_for(self.signature.op, error)
         if len(self._plans) >= MAX_PLANS:
             self.forget_plans()
         self._plans[key] = outcome
-        if type(outcome) is Refusal and outcome.transient:
+        if type(outcome) is Refusal and outcome.lifetime is Lifetime.UNTIL_NEXT_BLOCK:
             self.launcher.transient_failures.append((self, key))
         return outcome
 
     def _fall_back(self, block: Block, refusal: Refusal, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if refusal is UNCOUNTED:
-            return self._native(args, kwargs)
+            return self.native(args, kwargs)
         block.counts[self.name, refusal.reason] += 1
         if block.strict and refusal.strict_error:
             # An invalid call gets PyTorch's own error. Copies keep a valid one from changing its inputs.
-            self._native.fall_back(args, kwargs, on_copies=True)
+            self.native.fall_back(args, kwargs, on_copies=True)
             raise StrictError(refusal.strict_error)
-        return self._native.fall_back(args, kwargs)
+        return self.native.fall_back(args, kwargs)

@@ -16,6 +16,7 @@ Sizes and kernels are the constants `c0, c1, ...`, so plans of one form share on
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -27,15 +28,17 @@ from .._compat import triton_api
 from .._compat.torch_api import allocator_for, as_written, is_deterministic
 from .._runtime.refusal import DETERMINISTIC, OUT_OF_RANGE, OVERLAP
 from .._runtime.signature import Input
-from ..ops.core.plan import AS_IT_COMES, VECTOR_BYTES, Call, Number, Plan, Scalar, Tensor
+from ..ops.core.plan import AS_IT_COMES, VECTOR_BYTES, Call, Number, Scalar, Tensor
 from ..ops.core.variant import Argument, Variant
-from .schedule import schedule
+from . import cuda_driver
+from .schedule import Schedule
 
 Replay = Callable[..., Any]
 """Takes the op's arguments in schema order. Returns its results, or a str: the reason that a guard failed."""
 
 
-def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defaults: Sequence[Any]) -> Replay:
+def build_replay(scheduled: Schedule, place: torch.device, inputs: Sequence[Input], defaults: Sequence[Any]) -> Replay:
+    plan, steps, untouched = scheduled
     constants: list[Any] = []
 
     def names(*values: Any) -> str:
@@ -73,7 +76,6 @@ def build_replay(plan: Plan, place: torch.device, inputs: Sequence[Input], defau
             lines.append(f"b{slot} = allocate({names(buffer.shape, buffer.strides, buffer.dtype)})")
             lines.append(f"p{slot} = b{slot}.data_ptr()")
 
-    steps, untouched = schedule(plan)
     opaque = {buffer.slot for buffer in plan.buffers if buffer.shape == AS_IT_COMES[1]}
     for action, variant, arguments, allocated, freed in steps:
         allocate(allocated)
@@ -171,8 +173,12 @@ def _on_device(replay: Replay, index: int) -> Replay:
 
 @functools.cache
 def _load(variant: Variant, place: torch.device) -> triton_api.Kernel:
-    if place.type != "cpu":
-        return triton_api.load_kernel(variant, place.index)
-    from .._compat.triton_interpreter import interpret
+    if place.type == "cpu":
+        from .._compat.triton_interpreter import interpret
 
-    return triton_api.Kernel(lambda x, y, z, _, *words: interpret(variant, (x, y, z), words), lambda _: None, ())
+        return triton_api.Kernel(lambda x, y, z, _, *words: interpret(variant, (x, y, z), words), lambda _: None, ())
+    if cuda_driver.nvidia_obstacle() is None:
+        with contextlib.suppress(Exception):  # if the kernel is at fault, Triton's own launch says so
+            launch = cuda_driver.direct_launch(cuda_driver.shared_driver(), variant, place.index)
+            return triton_api.Kernel(launch, triton_api.stream_reader(), ())
+    return triton_api.load_kernel(variant, place.index)

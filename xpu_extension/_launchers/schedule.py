@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ops.core.plan import Call, Launch, Plan, Tensor
 from ..ops.core.variant import Argument, Variant, split
@@ -12,11 +12,17 @@ Step = tuple[Launch | Call, Variant | None, Sequence[Argument], list[int], list[
 """The action, a launch's variant, the run-time arguments, and the slots to allocate before it and free after it."""
 
 
-def schedule(plan: Plan) -> tuple[list[Step], list[int]]:
-    """The steps, and the slots of the results that no step touches."""
+class Schedule(NamedTuple):
+    plan: Plan
+    steps: list[Step]
+    untouched: list[int]
+    """The slots of the results that no step touches."""
+
+
+def schedule(plan: Plan) -> Schedule:
     if len(plan.launches) == 1 and not plan.calls and not plan.owns_inputs:
         launch, slots = plan.launches[0], list(range(plan.inputs, plan.inputs + len(plan.buffers)))
-        return [(launch, *split(launch), slots, [])], []
+        return Schedule(plan, [(launch, *split(launch), slots, [])], [])
     actions: list[Launch | Call] = list(plan.launches)
     for count, call in enumerate(plan.calls):
         actions.insert(call.after + count, call)
@@ -44,7 +50,7 @@ def schedule(plan: Plan) -> tuple[list[Step], list[int]]:
     for slot, freed in frees.items():
         if slot not in returned:
             freed.append(slot)
-    return steps, [slot for slot in returned if slot >= inputs and slot not in frees]
+    return Schedule(plan, steps, [slot for slot in returned if slot >= inputs and slot not in frees])
 
 
 def slots_in(values: Iterable[Any]) -> set[int]:

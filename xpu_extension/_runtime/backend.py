@@ -10,6 +10,7 @@ import torch
 
 from .._base.errors import describe, warn_once
 from .._compat.torch_api import dispatch_key_of
+from .._compat.triton_startup import begin_startup
 from . import blocks, budget
 
 if TYPE_CHECKING:
@@ -52,13 +53,15 @@ def choose_backend(requested: str | None) -> Backend:
 
 @functools.cache
 def _find_backend(requested: str | None) -> Backend | str:
+    accelerator = None if requested == "cpu" else torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None:
+        begin_startup()
     from ..ops.core.language import IMPORT_ERROR, MissingSource
 
     if isinstance(IMPORT_ERROR, MissingSource):
         return str(IMPORT_ERROR)
     if IMPORT_ERROR is not None:
         return f"Triton cannot be imported ({describe(IMPORT_ERROR)})"
-    accelerator = None if requested == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None and requested in (None, "cpu"):
         return _interpreter(asked_for=requested == "cpu")
     if accelerator is None or requested not in (None, accelerator.type):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from .._compat.torch_api import read_thread_state, write_thread_state
-from .report import Outcome
+from .report import Outcome, Totals
 from .selection import Selection
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ class Block:
     strict: bool = False
     budget: Budget | None = None
     checker: Checker | None = None
+    background: bool = False
+    """PyTorch serves a call until its kernels are compiled."""
     closed: bool = False
     cpp_state: object = None
     """The C++ launcher's settings and counts. It reads this slot and `closed` from memory, without the GIL."""
@@ -39,6 +41,8 @@ class Block:
     """Its counts."""
     unfused: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
     """What no launcher counts: a fused module's calls of its original forward, and the runs of compiled graphs."""
+    tallies: list[Totals] = field(default_factory=list)
+    """What reads the counts of each launcher that has served it."""
 
 
 _default = Block()
@@ -51,6 +55,10 @@ def current() -> Block:
             # A block can be closed from another thread, which cannot reach this list.
             if not block.closed:
                 return block
+    return _default
+
+
+def default() -> Block:
     return _default
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from .._dispatch.api import use_open_triton
-from .._dispatch.shortcuts import SHORTCUTS
+from .._launchers.shortcuts import SHORTCUTS
 from .._runtime.backend import Unavailable, choose_backend, device_type
 from .._runtime.report import Report
 from .._runtime.selection import Names

@@ -1,31 +1,13 @@
 // The module that _launchers/cpp.py drives.
 #include "graph.h"
-#include "override.h"
+#include "installation.h"
 
 namespace xpu_extension {
 namespace {
 
-struct Installed {
-  std::vector<c10::RegistrationHandleRAII> handles;
-};
-
-// A `torch::Library` would parse each op's name again, whenever an outermost block opens.
-std::unique_ptr<Installed> install(const std::vector<Override*>& overrides) {
-  // The dispatcher warns that a kernel is being overridden, which is the point.
-  struct Silence : c10::WarningHandler {
-    void process(const c10::Warning&) override {}
-  } silence;
-  c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  auto installed = std::make_unique<Installed>();
-  for (Override* self : overrides) {
-    auto key = self->device_type == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
-    auto kernel = std::make_unique<Kernel>(*self, installed_kernel(self->op, key));
-    installed->handles.push_back(c10::Dispatcher::singleton().registerImpl(
-        self->op.operator_name(), key, c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt,
-        nullptr, "xpu_extension"));
-  }
-  return installed;
-}
+// Never deleted, because a registration or an autograd node may outlive the Python object.
+template <typename T>
+using Lasting = py::class_<T, std::unique_ptr<T, py::nodelete>>;
 
 using Addresses = std::array<uintptr_t, 5>;
 
@@ -47,10 +29,10 @@ Py_ssize_t offset_of(py::handle slot) { return reinterpret_cast<PyMemberDescrObj
 PYBIND11_MODULE(xpu_extension_launcher, module) {
   module.attr("MAX_OUTCOMES") = kMaxOutcomes;
   module.attr("UNCOUNTED") = kUncounted;
-  py::class_<Installed>(module, "Installed", py::module_local()).def("destroy", [](Installed& self) {
-    self.handles.clear();
-  });
-  module.def("install", &install);
+  py::class_<Installed>(module, "Installed", py::module_local())
+      .def(py::init<const std::vector<Override*>&, const std::vector<Gradient*>&, const std::vector<Shortcut*>&,
+                    const std::vector<c10::SafeKernelFunction*>&>())
+      .def("destroy", [](Installed& self) { self.handles.clear(); });
   module.def("connect", [](std::string thread_state_key, py::handle closed, py::handle state, py::object strict_error) {
     blocks.thread_state_key = std::move(thread_state_key);
     blocks.closed_offset = offset_of(closed);
@@ -85,13 +67,20 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
       }))
       .def("run", torch::wrap_pybind_function(run_graph));
 
-  // Never deleted, because a registration may outlive the Python object.
-  py::class_<Override, std::unique_ptr<Override, py::nodelete>>(module, "Override", py::module_local())
-      .def(py::init([](const std::string& name, const std::string& overload, const std::string& device_type,
-                       const Addresses& functions, size_t arguments, std::array<size_t, 5> outcomes, size_t max_plans,
-                       py::handle without_block) {
-        auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
-        return new Override{op,
+  Lasting<Shortcut>(module, "Shortcut", py::module_local())
+      .def(py::init([](py::handle composite, const Override& ours, py::object arguments, py::object is_valid) {
+        return new Shortcut(op_of(composite), ours, std::move(arguments), std::move(is_valid));
+      }));
+  Lasting<Gradient>(module, "Gradient", py::module_local())
+      .def(py::init([](const Override& forward, py::handle backward, size_t differentiable, std::vector<size_t> kept,
+                       py::object save, py::object differentiate) {
+        return new Gradient(forward.op, op_of(backward), forward.device_type, differentiable, std::move(kept),
+                            std::move(save), std::move(differentiate));
+      }));
+  Lasting<Override>(module, "Override", py::module_local())
+      .def(py::init([](py::handle overload, const std::string& device_type, const Addresses& functions,
+                       size_t arguments, std::array<size_t, 5> outcomes, size_t max_plans, py::handle without_block) {
+        return new Override{op_of(overload),
                             c10::Device(device_type).type(),
                             driver_at(functions),
                             std::vector<Role>(arguments),

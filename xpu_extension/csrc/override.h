@@ -77,12 +77,6 @@ struct Override {
     return decision;
   }
 
-  py::list values_of(const c10::IValue* arguments) const {
-    py::list values;
-    for (size_t i = 0; i < roles.size(); i++) values.append(to_python(arguments[i], op.schema().arguments()[i]));
-    return values;
-  }
-
   void forget_plans() {
     std::lock_guard<std::mutex> lock(mutex);
     decisions.clear();
@@ -91,7 +85,7 @@ struct Override {
   std::shared_ptr<const Decision> ask_planner(const c10::IValue* arguments) {
     py::gil_scoped_acquire gil;
     const uint64_t blocks_before = blocks_opened, compilations_before = compilations_ended;
-    auto [outcome, plan, strict_error, lifetime] = planner(values_of(arguments)).cast<Answer>();
+    auto [outcome, plan, strict_error, lifetime] = planner(to_python(arguments, op)).cast<Answer>();
     auto decision = std::make_shared<Decision>(Decision{outcome, std::nullopt, std::move(strict_error),
                                                         Lifetime{lifetime}, blocks_before, compilations_before});
     if (!plan.is_none()) decision->plan.emplace(device_type, plan);
@@ -160,7 +154,7 @@ struct Kernel final : c10::OperatorKernel {
   Plan::Results checked(const Plan& plan, const Call& call, const c10::IValue* arguments) {
     FallingBack scope;
     py::gil_scoped_acquire gil;
-    py::object judge = self.checker(self.values_of(arguments));
+    py::object judge = self.checker(to_python(arguments, self.op));
     Plan::Results results = plan.replay(self.driver, call);
     py::list objects;
     for (const c10::IValue& result : results) objects.append(torch::jit::toPyObject(result));
@@ -178,7 +172,7 @@ struct Kernel final : c10::OperatorKernel {
       FallingBack scope;
       py::gil_scoped_acquire gil;
       py::object returned;
-      py::list values = self.values_of(stack->data() + stack->size() - count);
+      py::list values = to_python(stack->data() + stack->size() - count, op);
       std::tie(outcome, returned, strict_error, std::ignore) = self.planner(values).cast<Answer>();
       const auto& returns = op.schema().returns();
       for (size_t i = 0; outcome == self.outcomes.hit && i < returns.size(); i++) {

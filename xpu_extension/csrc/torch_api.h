@@ -3,6 +3,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/Tensor.h>
@@ -17,6 +18,7 @@
 #include <structmember.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 // Declared here because their headers would double the build time. A mismatch fails when the library is loaded.
 #pragma GCC visibility push(default)
@@ -76,10 +78,36 @@ inline py::object to_python(const c10::IValue& value, const c10::Argument& argum
   return torch::jit::toPyObject(value);
 }
 
-// A result as a Python kernel would return it.
-inline c10::IValue from_python(py::handle value, const c10::Argument& result) {
-  return torch::jit::toIValue(value, result.real_type(), std::nullopt);
+inline py::list to_python(const c10::IValue* arguments, const c10::OperatorHandle& op) {
+  py::list values;
+  for (const c10::Argument& argument : op.schema().arguments()) values.append(to_python(*arguments++, argument));
+  return values;
 }
+
+// An argument or a result as Python gives it.
+inline c10::IValue from_python(py::handle value, const c10::Argument& declared) {
+  return torch::jit::toIValue(value, declared.real_type(), declared.N());
+}
+
+inline c10::OperatorHandle op_of(py::handle overload) {
+  const py::object schema = overload.attr("_schema");
+  const auto name = schema.attr("name").cast<std::string>(), variant = schema.attr("overload_name").cast<std::string>();
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), variant.c_str());
+}
+
+// Those with which an op on the tensor would reach autograd, on this thread.
+inline c10::DispatchKeySet dispatch_keys_of(const at::Tensor& tensor) {
+  const auto local = c10::impl::tls_local_dispatch_key_set();
+  return (tensor.key_set() | local.included_) - local.excluded_ - c10::autocast_dispatch_keyset;
+}
+
+// `at::autocast::is_autocast_enabled`, whose header includes every op.
+inline bool is_autocasting(c10::DeviceType type) {
+  const auto key = type == c10::kCUDA ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
+  return !c10::impl::tls_is_dispatch_key_excluded(key);
+}
+
+inline bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
 
 inline c10::ScalarType scalar_type_of(py::handle dtype) {
   return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;

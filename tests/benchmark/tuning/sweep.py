@@ -21,7 +21,7 @@ from tests.benchmark import timing
 from tests.plans import H100, variants_of
 from tests.verify.op_rows import exports
 from xpu_extension._base.progress import status
-from xpu_extension._compat.triton_api import compile_variant
+from xpu_extension._compat.triton_jobs import compile_variant
 from xpu_extension._launchers.choice import choose_launcher
 from xpu_extension._runtime.backend import choose_backend, describe_device
 

@@ -18,7 +18,7 @@ from tests.verify.base_op.norm.test_group_norm import group
 from tests.verify.base_op.softmax.test_softmax import LOG, PLAIN, softmax
 from tests.verify.compare import Case, check, each
 from tests.verify.inputs import Input
-from xpu_extension._compat import triton_api
+from xpu_extension._compat import triton_api, triton_jobs
 from xpu_extension._runtime import backend, signature
 from xpu_extension.ops.core.plan import Kind
 from xpu_extension.ops.core.variant import kinds, leaves
@@ -45,8 +45,8 @@ def driving(target, properties):
             triton_api,
             driver=SimpleNamespace(active=active),
             device_limits=triton_api.device_limits.__wrapped__,
-            _compiled={},
         ),
+        mock.patch.object(triton_jobs, "_jobs", {}),
         mock.patch.object(triton, "compile", return_value=compiled),
         mock.patch.object(torch.accelerator, "device_index", contextlib.nullcontext),
         mock.patch.object(torch, "get_device_module"),
@@ -82,7 +82,7 @@ def test_a_target_that_cannot_be_hashed_is_compiled_for_once():
     variant = addition()
     with driving(*INTEL):
         for architecture in (1, 1, 2):
-            triton_api.compile_variant(variant, GPUTarget("xpu", {"architecture": architecture}, 32))
+            triton_jobs.compile_variant(variant, GPUTarget("xpu", {"architecture": architecture}, 32))
         assert triton.compile.call_count == 2
 
 

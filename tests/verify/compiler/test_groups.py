@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.verify.compiler.harness import check_function, planned_offline
-from xpu_extension._compat.triton_api import compile_variant
+from xpu_extension._compat.triton_jobs import compile_variant
 from xpu_extension._compat.triton_stages import triton_target
 from xpu_extension.ops.core.targets import TARGETS
 from xpu_extension.ops.core.variant import leaves

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.verify.fresh_process import run_in_fresh_process
-from xpu_extension._compat import triton_api
+from xpu_extension._compat import triton_compiler, triton_jobs
 
 
 def wrapped(cause):
@@ -27,10 +27,10 @@ def wrapped(cause):
 )
 def test_only_a_lasting_failure_to_compile_is_remembered(error, attempts):
     variant, compile_ = mock.Mock(kernel=wrapped), mock.Mock(side_effect=error)
-    with mock.patch.multiple(triton_api, _compile=compile_, _compiled={}):
+    with mock.patch.object(triton_compiler, "run_compiler", compile_), mock.patch.object(triton_jobs, "_jobs", {}):
         for _ in range(2):
             with pytest.raises(type(error)):
-                triton_api.compile_variant(variant, "target")
+                triton_jobs.compile_variant(variant, "target")
     assert compile_.call_count == attempts
 
 
@@ -45,7 +45,7 @@ def test_a_kernel_that_fails_to_build_warns_once_and_falls_back(device):
         from xpu_extension import StrictError, use_open_triton
 
         # The interpreter compiles nothing, so there the step that prepares a launch fails instead.
-        builder = "xpu_extension._launchers.replay.schedule" if device == "cpu" else "triton.compile"
+        builder = "xpu_extension._launchers.kernels.schedule" if device == "cpu" else "triton.compile"
         inputs = [torch.ones(size, device=device) for size in (8, 8, 9)]
         with mock.patch(builder, side_effect=RuntimeError("out of registers")):
             with warnings.catch_warnings(record=True) as caught, use_open_triton(device=device) as report:
@@ -71,12 +71,14 @@ def test_a_changed_private_launcher_falls_back_to_the_public_launch(device):
 
         from tests.verify import workload
         from xpu_extension import use_open_triton
+        from xpu_extension._launchers import cuda_driver
 
         def only_triton_knows_the_signature(*args):
             if not sys._getframe(1).f_globals["__name__"].startswith("triton."):
                 raise TypeError("missing 1 required positional argument")
             return launcher_class(*args)
 
+        cuda_driver.direct_launch = None
         launcher_class, driver.active.launcher_cls = driver.active.launcher_cls, only_triton_knows_the_signature
         torch.manual_seed(0)
         args = workload.make_args(device)

@@ -1,18 +1,18 @@
 """Building the C++ launcher, and how that can go wrong. A script that copies it stands in for the compiler."""
 
+import functools
 import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from tests.launchers import built_launcher
+from tests.launchers import built_launcher, wait_for
 from tests.verify.fresh_process import ROOT, run_in_fresh_process
 from xpu_extension import StrictError
 from xpu_extension._base import errors as _problems
@@ -27,12 +27,12 @@ class Compiler:
     """Writes half of its output, waits until `finish` is called, and then writes the rest."""
 
     def __init__(self, folder):
-        self.log, self._go, self.path = folder / "log", folder / "go", folder / "compiler"
+        self.log, self.go, self.path = folder / "log", folder / "go", folder / "compiler"
         self.path.write_text(
             "#!/bin/sh\n"
             "for out; do :; done\n"
             f'head -c 9999 "$BUILT" > "$out"; echo "$@" >> "{self.log}"\n'
-            f'for _ in $(seq {10 * TIMEOUT_SECONDS}); do [ -e "{self._go}" ] && break; sleep 0.1; done\n'
+            f'for _ in $(seq {10 * TIMEOUT_SECONDS}); do [ -e "{self.go}" ] && break; sleep 0.1; done\n'
             'cat "$BUILT" > "$out"\n'
         )
         self.path.chmod(0o755)
@@ -41,13 +41,10 @@ class Compiler:
         return len(self.log.read_text().splitlines()) if self.log.exists() else 0
 
     def wait_for_start(self):
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        while not self.runs():
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        wait_for(self.runs)
 
     def finish(self):
-        self._go.touch()
+        self.go.touch()
 
 
 @pytest.fixture
@@ -60,6 +57,18 @@ def compiler(tmp_path, monkeypatch, block):
     monkeypatch.setenv("XPU_EXTENSION_CACHE_DIR", str(tmp_path / "cache"))
     yield compiler
     compiler.finish()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """An NVIDIA back end, for which no launcher has been chosen."""
+    monkeypatch.delenv(choice.VARIABLE, raising=False)
+    monkeypatch.setattr("xpu_extension._compat.triton_api.driven_target", lambda: "cuda")
+    monkeypatch.setattr("xpu_extension._launchers.cuda_driver.shared_driver", mock.Mock())
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(choice, "background_build", functools.cache(choice.background_build.__wrapped__))
+    monkeypatch.setattr(_problems, "_warned", {})
+    return Backend("cuda", "CUDA", interpreted=False)
 
 
 def start_build(**options):
@@ -145,6 +154,62 @@ def test_other_threads_run_during_a_build(compiler, block, x):
     builder.join()
 
 
+def test_a_stand_in_serves_until_the_build_has_ended(compiler, gpu, monkeypatch):
+    monkeypatch.setattr("xpu_extension._launchers.cpp.CppLauncher", lambda backend, module, driver: module)
+    assert choice.choose_launcher(gpu) is choice.stand_in(gpu)
+    compiler.wait_for_start()
+    assert choice.choose_launcher(gpu, strict=True) is choice.stand_in(gpu)
+    compiler.finish()
+    wait_for(lambda: choice.choose_launcher(gpu) is not choice.stand_in(gpu))
+    assert choice.choose_launcher(gpu).MAX_OUTCOMES and compiler.runs() == 1
+
+
+def test_a_build_outlives_a_short_script_which_does_not_wait(compiler):
+    def script():
+        from xpu_extension._launchers.cpp_build import BackgroundBuild
+
+        assert BackgroundBuild().is_running()
+
+    assert run_in_fresh_process(script) == ""
+    compiler.wait_for_start()
+    assert not cpp_build.library_path().exists()
+    compiler.finish()
+    wait_for(lambda: cpp_build.is_whole(cpp_build.library_path()))
+
+
+@pytest.mark.gpu
+def test_a_running_program_changes_launcher_and_keeps_its_bits(compiler, device):
+    def script(device, go):
+        from pathlib import Path
+
+        import torch
+
+        from tests.launchers import wait_for
+        from tests.verify import workload
+        from xpu_extension import enable
+        from xpu_extension._dispatch import registration
+
+        def results():
+            torch.manual_seed(0)
+            return workload.run(*workload.make_args(device)), a @ b
+
+        def has_changed():
+            torch.testing.assert_close(results(), first, rtol=0, atol=0)
+            return served.launcher.name == "cpp"
+
+        a, b = torch.randn(4096, 1001, device=device).bfloat16(), torch.randn(1001, 4097, device=device).bfloat16()
+        report = enable(strict=True)
+        (served,) = registration._registrations.values()
+        first, once = results(), report.hits.copy()
+        assert served.launcher.name == "python" and once["mm"] == 1
+        Path(go).touch()
+        wait_for(has_changed)
+        before = report.hits.copy()
+        assert has_changed() and report.hits - before == once
+
+    assert run_in_fresh_process(script, device.type, str(compiler.go), **{choice.VARIABLE: None}) == ""
+
+
 def test_a_cached_library_needs_no_compiler(monkeypatch):
     built_launcher()
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -174,15 +239,12 @@ def test_the_cache_is_keyed_on_source_torch_and_python(tmp_path):
         ("hip", {}, "NVIDIA GPUs only.*hip"),
     ],
 )
-def test_without_it_the_python_launcher_serves_after_one_warning(target, variables, cause, tmp_path, monkeypatch):
-    monkeypatch.delenv(choice.VARIABLE, raising=False)
+def test_without_it_the_python_launcher_serves_after_one_warning(target, variables, cause, gpu, tmp_path, monkeypatch):
     for name, value in {"XPU_EXTENSION_CACHE_DIR": str(tmp_path), **variables}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("xpu_extension._compat.triton_api.driven_target", lambda: target)
-    monkeypatch.setattr("xpu_extension._launchers.cuda_driver.CudaDriver", mock.Mock())
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(_problems, "_warned", {})
-    gpu = Backend("cuda", "CUDA", interpreted=False)
+    if build := choice.background_build():
+        wait_for(lambda: not build.is_running())
     with pytest.warns(RuntimeWarning, match=cause) as caught:
         assert [choice.choose_launcher(gpu).name for _ in range(2)] == ["python"] * 2
     assert len(caught) == 1

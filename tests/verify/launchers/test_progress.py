@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from xpu_extension._base.progress import status
-from xpu_extension._compat import triton_api
+from xpu_extension._compat import triton_compiler, triton_jobs
 from xpu_extension._launchers import cpp_build
 
 ERASE = "\r\x1b[K"
@@ -62,9 +62,12 @@ def test_the_build_shows_progress_and_erases_it_on_failure(on_terminal, monkeypa
     assert "building the C++ launcher" in text and text.endswith(ERASE)
 
 
-@pytest.mark.parametrize("seconds", [0.0, triton_api.QUIET_SECONDS])
+@pytest.mark.parametrize("seconds", [0.0, triton_jobs.QUIET_SECONDS])
 def test_compiling_shows_progress_once_it_has_taken_long(seconds, on_terminal):
     variant = mock.Mock(kernel=work)
-    with mock.patch.multiple(triton_api, _compile=mock.Mock(), _compiled={}, _compile_seconds=seconds):
-        text = on_terminal(lambda: triton_api.compile_variant(variant, "target"))
+    with (
+        mock.patch.object(triton_compiler, "run_compiler"),
+        mock.patch.multiple(triton_jobs, _jobs={}, _waited_seconds=seconds),
+    ):
+        text = on_terminal(lambda: triton_jobs.compile_variant(variant, "target"))
     assert ("compiling kernel 1, work" in text) == bool(seconds)

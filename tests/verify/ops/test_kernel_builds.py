@@ -14,7 +14,7 @@ from tests.plans import variants_of
 from tests.verify.op_rows import sample
 from tests.verify.ops.test_exchange import WIDE
 from xpu_extension import ops
-from xpu_extension._compat.triton_api import compile_variant
+from xpu_extension._compat.triton_jobs import compile_variant
 from xpu_extension._compat.triton_stages import triton_target
 from xpu_extension.ops.core.targets import TARGETS
 from xpu_extension.ops.engines import fused

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..._base.dtypes import widened
 from ..._compat.torch_api import needs_decomposed_backward
+from ..._launchers.gradients import Gradient
 from ..cross_entropy import row_weights
 from ..define import define
 from .chunks import sum_dtype, sweep
@@ -65,9 +66,8 @@ def _fake_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return _like(problem := Problem(*arguments[:-1]), arguments[-1], [problem.x.dtype] * 3)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *ctx.options, _, ctx.early = inputs[5:]
-    ctx.save_for_backward(*inputs[:5], *output[1:])
+def _save(needed: Sequence[bool], inputs: Sequence[Any], results: Sequence[Tensor]) -> tuple[Any, ...]:
+    return *inputs[:-2], *results[1:], inputs[-1], needed[:3]
 
 
 def _differentiably(grad: Tensor, problem: Problem, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -81,24 +81,22 @@ def _differentiably(grad: Tensor, problem: Problem, wanted: Sequence[bool]) -> S
     return [next(found).to(problem.x.dtype) if needed else None for needed in wanted]
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
-    problem = Problem(*saved[:5], *ctx.options)
+def _differentiate(grad: Tensor, *saved: Any) -> Sequence[Tensor | None]:
+    problem, gradients, (early, wanted) = Problem(*saved[:-5]), saved[-5:-2], saved[-2:]
     if needs_decomposed_backward(grad):
         return _differentiably(grad, problem, wanted)
-    if any([needed and not made for needed, made in zip(wanted, ctx.early, strict=True)]):
+    if any([needed and not made for needed, made in zip(wanted, early, strict=True)]):
         return _backward_op(grad.expand(problem.x.shape[0]), *problem, wanted)
     dtype = problem.x.dtype
     factor = grad * (problem.scale / _unit(dtype))
-    return [_scaled(one, factor, dtype) if needed else None for one, needed in zip(saved[5:], wanted, strict=True)]
+    return [_scaled(one, factor, dtype) if needed else None for one, needed in zip(gradients, wanted, strict=True)]
 
 
 _forward_op = define(
     f"linear_cross_entropy({_PROBLEM}, bool summed, bool[3] early) -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
     _fake_forward,
-    _save,
-    _differentiate,
+    Gradient(_save, _differentiate),
 ).overload
 _backward_op = define(
     f"linear_cross_entropy_backward(Tensor grad, {_PROBLEM}, bool[3] wanted) -> (Tensor, Tensor, Tensor)",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._base.dtypes import widened
-from ..._compat.torch_api import needs_decomposed_backward
 from ..._compat.torch_onnx import decompose_for_onnx
+from ..._launchers.gradients import Gradient
 from ..define import define
 from . import decomposition
 
@@ -29,29 +29,17 @@ def _fake_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, u, weight, bias, seed, ctx.eps, ctx.ratio, _ = inputs
-    _, mean, rstd, mask = output
-    ctx.save_for_backward(x, u, weight, bias, mean, rstd, None if seed is None else mask)
+def _save(needed: Sequence[bool], inputs: Sequence[Any], results: Sequence[Tensor]) -> tuple[Any, ...]:
+    x, u, weight, bias, seed, _, ratio, _ = inputs
+    _, mean, rstd, mask = results
+    return x, u, weight, bias, mean, rstd, None if seed is None else mask, ratio, needed[:4]
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-    x, u, weight, bias, mean, rstd, mask = ctx.saved_tensors
-    backward = _backward.overload
-    if needs_decomposed_backward(grad):
-        backward, (mean, rstd) = decomposition.backward, decomposition.statistics(x, ctx.eps)
-    return backward(grad, x, u, weight, bias, mean, rstd, mask, ctx.ratio, ctx.needs_input_grad[:4])
+def _differentiably(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    u, weight, bias, _, _, mask, ratio, wanted, eps = rest
+    return decomposition.backward(grad, x, u, weight, bias, *decomposition.statistics(x, eps), mask, ratio, wanted)
 
 
-forward_op = define(
-    "norm_multiply_dropout(Tensor x, Tensor u, Tensor? weight, Tensor? bias, Tensor? seed, float eps, float ratio, "
-    "ScalarType dtype) -> (Tensor, Tensor, Tensor, Tensor)",
-    decomposition.forward,
-    _fake_forward,
-    _save,
-    _differentiate,
-    standalone=True,
-).overload
 _backward = define(
     "norm_multiply_dropout_backward(Tensor grad, Tensor x, Tensor u, Tensor? weight, Tensor? bias, Tensor mean, "
     "Tensor rstd, Tensor? mask, float ratio, bool[4] wanted) -> (Tensor, Tensor, Tensor, Tensor)",
@@ -59,4 +47,12 @@ _backward = define(
     _fake_backward,
     standalone=True,
 )
+forward_op = define(
+    "norm_multiply_dropout(Tensor x, Tensor u, Tensor? weight, Tensor? bias, Tensor? seed, float eps, float ratio, "
+    "ScalarType dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+    decomposition.forward,
+    _fake_forward,
+    Gradient(_save, _differentiably, _backward.overload, kept=(5,)),
+    standalone=True,
+).overload
 decompose_for_onnx(forward_op, decomposition.forward)

@@ -215,7 +215,7 @@ def sweeps():
 def test_sums_are_added_in_vectors_on_sm_90(benchmark_case, form):
     from tests.plans import variants_of
     from tests.verify.ops.test_kernel_builds import SM_90
-    from xpu_extension._compat.triton_api import compile_variant
+    from xpu_extension._compat.triton_jobs import compile_variant
 
     ptx = compile_variant(variants_of(benchmark_case.run, benchmark_case.make("meta"))[-1], SM_90).asm["ptx"]
     atomics = re.findall(r"\b(?:atom|red)\.\S+", ptx)

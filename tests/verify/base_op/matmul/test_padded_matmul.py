@@ -231,7 +231,7 @@ def test_scratch_is_a_part_of_the_logits_and_only_what_needs_it_is_copied():
 
 
 def test_the_copy_takes_whole_vectors_on_both_sides():
-    from xpu_extension._compat.triton_api import compile_variant
+    from xpu_extension._compat.triton_jobs import compile_variant
     from xpu_extension._compat.triton_stages import triton_target
     from xpu_extension.ops.core.targets import TARGETS
     from xpu_extension.ops.core.variant import split
