@@ -95,8 +95,8 @@ def _with_autograd(op: Any, name: str, gradient: Gradient) -> Callable[..., Tens
         return results[:differentiable] if has_several else (results,)
 
     def eager(*inputs: Any) -> Tensor:
-        if gradient.cpp_nodes:
-            return call(*inputs)[0] if has_several else call(*inputs)
+        for cpp_call in gradient.cpp_calls:
+            return cpp_call(inputs)
         if torch.is_grad_enabled() and any_requires_grad(*inputs):
             return apply(*inputs)[0]
         with below_autograd():

@@ -58,7 +58,9 @@ def acquire(block: Block) -> None:
             from ..ops import OPS
 
             ops = [op for op in OPS.values() if _reaches(op, launcher)]
-            _registrations[block.backend] = _registered(launcher, ops, [one for one in SHORTCUTS if one.overload in OPS])
+            _registrations[block.backend] = _registered(
+                launcher, ops, [one for one in SHORTCUTS if one.overload in OPS]
+            )
         registration = _registrations[block.backend]
         block.tallies.append(registration.launcher.attach(block))
         registration.users.add(block)

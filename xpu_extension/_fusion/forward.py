@@ -23,6 +23,7 @@ from .._compat.torch_api import (
     is_plain_eager,
     saved_tensor_hooks,
 )
+from .._launchers.choice import Contexts
 from .._runtime import blocks
 from .installation import STORED_NAME, InstanceForward, install, slot_of, uninstall
 
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 _MOST_PROGRAMS = 32
 """For one context. They differ in the attributes or sizes that the forward read, and each takes a millisecond."""
+
+_FOR_CHANNELS_LAST = ["group_norm"], ["instance_norm"]
 
 _first_passes: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
 """For each checkpoint, which of the calls in it were fused."""
@@ -49,6 +52,8 @@ class FusedForward(InstanceForward):
         self.excluded = excluded
         self.patterns: list[str] | None = None
         self._programs: dict[tuple[Any, ...], list[Program]] = {}
+        self._latest: dict[int | None, Program] = {}
+        """By the C++ launcher's number for the context."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.module(), self.excluded)
@@ -65,10 +70,19 @@ class FusedForward(InstanceForward):
     @hide_from_dynamo
     def _choose(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program | None:
         """Fused and unfused forwards save different tensors, so a recomputation repeats the first pass's choice."""
+        x = args[0] if len(args) == 1 and not kwargs else None
+        context = Contexts.of(x)
+        if context is not None and self.patterns in _FOR_CHANNELS_LAST and x.is_contiguous():  # type: ignore[union-attr]
+            return None
+        program = self._latest.get(context)
+        if program and module.__dict__.get(STORED_NAME) is self and program.is_ready(module, x):
+            return program
         block, hooks = blocks.current(), saved_tensor_hooks()
         if hooks is None:
             found = "" if block.backend is None else self._find(module, args, kwargs)
-            return self._counted(block, module, found) if isinstance(found, str) else found
+            if context is not None and not isinstance(found, str):
+                self._latest[context] = found
+            return self._counted(block, module, found)
         checkpoint, is_recomputation = checkpoint_of(hooks)
         choices = [] if checkpoint is None else _first_passes.setdefault(checkpoint, [])
         if is_recomputation:

@@ -62,6 +62,10 @@ class Program:
         tests = [f"{self._guards.name(has_hooks)}({source})" for source in dict.fromkeys(self._inlined)]
         return self._guards.predicate([" or ".join(tests)])
 
+    def is_ready(self, module: nn.Module, x: Any) -> bool:
+        """Whether a program that has run before can run again."""
+        return self.holds_for(module, x) and not (self.surprised or (self._inlined and self._is_hooked(module, None)))
+
     def can_run(self, module: nn.Module) -> bool:
         return bool(self.patterns) and not (self._inlined and self._is_hooked(module, None))
 

@@ -38,6 +38,11 @@ GraphRunner = Callable[[list[Any]], tuple[Any, list[Any] | None]]
 """Returns the note, and the results if a plan ran, which empties the list. No note means an input of no plain type."""
 
 
+class Contexts:
+    of: Callable[[Any], int | None] = staticmethod(lambda x: None)
+    """`plain_context` of csrc/eager.h, once that is loaded."""
+
+
 class Launcher(Protocol):
     name: str
     backend: Backend

@@ -19,7 +19,7 @@ from .._runtime.report import Outcome, Totals
 from .._runtime.signature import MAX_GRAPH_PLANS, MAX_PLANS, Signature
 from ..ops import OPS
 from ..ops.core.registry import Op, op_for
-from .choice import GraphPlanner, GraphRunner
+from .choice import Contexts, GraphPlanner, GraphRunner
 from .cuda_driver import CudaDriver
 from .functions import call_function
 from .gradients import GRADIENTS, Gradient
@@ -51,6 +51,7 @@ class CppLauncher:
         self._lock = threading.Lock()
         self._hits = functools.lru_cache(maxsize=64)(lambda overloads: list(map(self._number, overloads)))
         module.connect(THREAD_STATE_KEY, vars(Block)["closed"], vars(Block)["cpp_state"], StrictError)
+        Contexts.of = module.plain_context
         self.overrides: dict[str, Any] = {}
         self._followed: dict[str, Op | None] = {}
         self._gradient, self._shortcut = functools.cache(self._new_gradient), functools.cache(self._new_shortcut)
@@ -68,21 +69,17 @@ class CppLauncher:
             if op is not self._followed.get(op.overload):
                 self.update(op.overload)
         names = [op.overload for op in ops]
-        differentiated = [name for name in names if name in GRADIENTS]
+        nodes = {GRADIENTS[name]: self._gradient(name) for name in names if name in GRADIENTS}
         installed = self._module.Installed(
             [self.overrides[name] for name in names],
-            list(map(self._gradient, differentiated)),
+            list(nodes.values()),
             list(map(self._shortcut, shortcuts)),
             [over.overrides[name].native.kernel for name in names] if over else [],
         )
-
-        def count_nodes(change: int) -> None:
-            for name in differentiated:
-                GRADIENTS[name].cpp_nodes += change
-
-        count_nodes(1)
         destroy_with(library, installed.destroy)
-        destroy_with(library, lambda: count_nodes(-1))
+        for gradient, node in nodes.items():
+            gradient.cpp_calls.append(call := node.call)
+            destroy_with(library, functools.partial(gradient.cpp_calls.remove, call))
 
     def update(self, overload: str) -> None:
         if overload not in self.overrides:

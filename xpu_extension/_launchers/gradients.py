@@ -1,7 +1,7 @@
 """How an op of our own is differentiated, as data that the autograd nodes of both launchers follow."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -27,8 +27,8 @@ class Gradient:
     """How many of the results, from the first. With several, a gradient may be None."""
     kept: tuple[int, ...] = ()
     """The positions of inputs that only `decomposed` needs. They may change in place before the backward pass."""
-    cpp_nodes: int = 0
-    """On how many devices the C++ launcher has its node installed."""
+    cpp_calls: list[Callable[[tuple[Any, ...]], Tensor]] = field(default_factory=list)
+    """For each device on which the C++ launcher has its node installed, a quick way to the op's first result."""
 
     def differentiate(
         self, grads: Sequence[Tensor | None], saved: Sequence[Any], kept: Sequence[Any]

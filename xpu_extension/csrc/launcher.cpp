@@ -1,4 +1,5 @@
 // The module that _launchers/cpp.py drives.
+#include "eager.h"
 #include "graph.h"
 #include "installation.h"
 
@@ -22,11 +23,18 @@ py::tuple run_graph(GraphRunner& runner, const py::list& inputs, const py::objec
   return runner.run(inputs, planner);
 }
 
+py::object call_forward(const Gradient& gradient, const py::tuple& values) {
+  return call_plainly(gradient.forward, values);
+}
+
+PyMethodDef fast_functions[] = {{"plain_context", plain_context, METH_O, nullptr}, {}};
+
 Py_ssize_t offset_of(py::handle slot) { return reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset; }
 
 }  // namespace
 
 PYBIND11_MODULE(xpu_extension_launcher, module) {
+  PyModule_AddFunctions(module.ptr(), fast_functions);
   module.attr("MAX_OUTCOMES") = kMaxOutcomes;
   module.attr("UNCOUNTED") = kUncounted;
   py::class_<Installed>(module, "Installed", py::module_local())
@@ -76,7 +84,8 @@ PYBIND11_MODULE(xpu_extension_launcher, module) {
                        py::object save, py::object differentiate) {
         return new Gradient(forward.op, op_of(backward), forward.device_type, differentiable, std::move(kept),
                             std::move(save), std::move(differentiate));
-      }));
+      }))
+      .def("call", torch::wrap_pybind_function(call_forward));
   Lasting<Override>(module, "Override", py::module_local())
       .def(py::init([](py::handle overload, const std::string& device_type, const Addresses& functions,
                        size_t arguments, std::array<size_t, 5> outcomes, size_t max_plans, py::handle without_block) {

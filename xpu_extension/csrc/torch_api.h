@@ -3,6 +3,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/ThreadLocalPythonObjects.h>
@@ -24,6 +25,9 @@
 #pragma GCC visibility push(default)
 extern PyObject *THPVariableClass, *ParameterClass;
 c10::impl::PyInterpreter* getPyInterpreter();
+namespace at::autocast {
+ScalarType get_autocast_dtype(DeviceType);
+}
 namespace torch::jit {
 pybind11::object toPyObject(c10::IValue);
 c10::IValue toIValue(pybind11::handle, const c10::TypePtr&, std::optional<int32_t>);
@@ -105,6 +109,11 @@ inline c10::DispatchKeySet dispatch_keys_of(const at::Tensor& tensor) {
 inline bool is_autocasting(c10::DeviceType type) {
   const auto key = type == c10::kCUDA ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
   return !c10::impl::tls_is_dispatch_key_excluded(key);
+}
+
+// By a `__torch_function__` mode or by forward AD, which have no dispatch key.
+inline bool is_watched() {
+  return at::impl::torch_function_mode_enabled() || torch::autograd::ForwardADLevel::try_get_by_idx(0);
 }
 
 inline bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
