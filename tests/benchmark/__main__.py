@@ -14,7 +14,7 @@ from tests.benchmark.logits.schedule import ROWS, measure_logits
 from tests.benchmark.models.isolation import start_server
 from tests.benchmark.peers import PEERS
 from tests.benchmark.processes import ROOT, WORKER, fill_in, warm_caches
-from tests.benchmark.results import HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
+from tests.benchmark.results import COLD_GROUP, HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.tables import summary
 from tests.benchmark.whole_steps.schedule import COLUMNS, measure_steps
 from tests.benchmark.whole_steps.workloads import LIBRARIES, WORKLOADS
@@ -25,7 +25,7 @@ PYTEST += ["tests/benchmark/base_op", "tests/benchmark/fused_op", "tests/benchma
 
 
 def parse_options():
-    groups = [*GROUPS, HOST_GROUP, MODEL_GROUP, STEP_GROUP, LOGITS_GROUP]
+    groups = [*GROUPS, HOST_GROUP, MODEL_GROUP, STEP_GROUP, LOGITS_GROUP, COLD_GROUP]
     parser = argparse.ArgumentParser(prog="python -m tests.benchmark", description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=groups, help="default: all, unless --models or --steps is given")
     parser.add_argument("--models", nargs="+", metavar="NAME", help="default: all")
@@ -64,7 +64,7 @@ def parse_options():
         return options
     if MODEL_GROUP in options.groups:
         options.models = choose_models(options.models, parser)
-    if {STEP_GROUP, LOGITS_GROUP} & set(options.groups):
+    if {STEP_GROUP, LOGITS_GROUP, COLD_GROUP} & set(options.groups):
         start_server()
     if STEP_GROUP in options.groups:
         options.steps = list(dict.fromkeys(options.steps or WORKLOADS))
@@ -106,7 +106,7 @@ def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | No
         results.groups[STEP_GROUP] = {name: {} for name in steps}
     if has_logits:
         results.groups[LOGITS_GROUP] = {name: {} for name in ROWS}
-    if steps or has_logits:
+    if steps or has_logits or COLD_GROUP in groups:
         for library in LIBRARIES:
             with suppress(metadata.PackageNotFoundError):
                 results.versions[library] = metadata.version(library)
@@ -126,7 +126,7 @@ def plan(groups: list[str], peers: list[str], path: Path, models: list[str] | No
 def measure(results: Results, options) -> bool:
     """Fill in the saved results. Tell whether everything of ours passed."""
     limit = options.limit
-    passed = set(results.groups) <= {MODEL_GROUP, STEP_GROUP, LOGITS_GROUP} or measure_calls(results, limit)
+    passed = set(results.groups) <= {MODEL_GROUP, STEP_GROUP, LOGITS_GROUP, COLD_GROUP} or measure_calls(results, limit)
     if models := list(results.groups.get(MODEL_GROUP, ())):
         from tests.benchmark.models.schedule import measure_models
 
@@ -138,6 +138,11 @@ def measure(results: Results, options) -> bool:
     if LOGITS_GROUP in results.groups:
         with stage("timing the ways without logits"):
             passed &= measure_logits(Results.load(results.path), 2 * limit, options.jobs)
+    if COLD_GROUP in results.groups:
+        from tests.benchmark.models.cold import measure_cold_starts
+
+        with stage("timing the cold starts"):
+            passed &= measure_cold_starts(Results.load(results.path), limit)
     return passed
 
 

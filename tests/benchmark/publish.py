@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.benchmark.chart import draw, draw_models, draw_steps
-from tests.benchmark.results import HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
+from tests.benchmark.results import COLD_GROUP, HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.tables import figure, heading, section
 
 
@@ -20,7 +20,7 @@ def publish(results: Results, groups: list[str], page: Path) -> list[str]:
         elif group == STEP_GROUP:
             draw_steps(results, chart)
             body = f"![Speed-up over eager by workload]({chart.name})\n\n{body}"
-        elif group not in (HOST_GROUP, LOGITS_GROUP):
+        elif group not in (HOST_GROUP, LOGITS_GROUP, COLD_GROUP):
             draw(results, group, chart)
             body = f"![Share of the floor by case]({chart.name})\n\n{body}"
         text = _replace_section(text, group, body)
@@ -29,7 +29,8 @@ def publish(results: Results, groups: list[str], page: Path) -> list[str]:
 
 
 def _timed(rows):
-    return any(figure(row, "ours", key) for row in rows.values() for key in ("device_us", "host_us", "step_ms"))
+    keys = "device_us", "host_us", "step_ms", "entering_s"
+    return any(figure(row, "ours", key) for row in rows.values() for key in keys)
 
 
 def _replace_section(text, group, body):

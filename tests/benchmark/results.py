@@ -12,6 +12,8 @@ A whole step's columns are "native", "ours", "fused", "compiled" (our `compile`)
 Each holds the figures of a model's "ours", with
 `device_ms`, the `losses` of its first steps, and `side_by_side` if those shared the machine. The group of logits
 has the same without the eager steps, or `tokens` for the longest sequence.
+
+A cold start's columns are "native", "ours" and "background", with `entering_s`, `first_step_s` and `served_s`.
 """
 
 import json
@@ -26,6 +28,7 @@ HOST_GROUP = "host"
 MODEL_GROUP = "models"
 STEP_GROUP = "steps"
 LOGITS_GROUP = "logits"
+COLD_GROUP = "cold"
 
 
 def describe(error: BaseException) -> str:

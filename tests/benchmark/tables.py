@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 
 from tests.benchmark.peers import PEERS
-from tests.benchmark.results import HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
+from tests.benchmark.results import COLD_GROUP, HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
 from tests.benchmark.whole_steps.agreement import checked, loss_gap
 
 LABELS = {"floor": "floor", "native": "eager", "ours": "ours", "fused": "with fuse", "cold": "ours with a cold cache"}
@@ -17,6 +17,7 @@ WHOLE_STEP_LABELS = {
     "compiled": "compile",
     "compile": "torch.compile",
 }
+COLD_LABELS = {"native": "eager", "ours": "block", "background": "background"}
 LOGITS_LABELS = {
     "native": "eager",
     "liger": "Liger",
@@ -27,6 +28,7 @@ LOGITS_LABELS = {
 }
 HEADINGS = {
     LOGITS_GROUP: "Training without logits",
+    COLD_GROUP: "Cold starts",
     STEP_GROUP: "Whole steps",
     "conv": "Batch norm, pooling, upsampling and padding",
     "tail": "Indexing, small ops and scans",
@@ -107,6 +109,9 @@ def section(results: Results, group: str) -> str:
         rows = checked(rows)
         notes = "\n".join(_notes(rows, LOGITS_LABELS, results.failures, LOGITS_LABELS))
         return f"{setting(results)}.\n\n{_logits_tables(rows)}\n\n{notes}".strip()
+    if group == COLD_GROUP:
+        notes = "\n".join(_notes(rows, COLD_LABELS, {}, COLD_LABELS))
+        return f"{setting(results)}.\n\n{markdown(_cold_table(rows))}\n\n{notes}".strip()
     if group == MODEL_GROUP:
         notes = "\n".join([*_notes(rows, ["native", "cold", *STEP_COLUMNS], {}), *_cache_notes(rows)])
         return f"{setting(results)}.\n\n{_model_tables(rows)}\n\n{notes}".strip()
@@ -210,6 +215,13 @@ def _cache_notes(rows):
     for name, row in rows.items():
         if figure(row, "ours", "new_cache_entries"):
             yield f"- ours with a warm cache, {name}: the first step still had kernels to compile"
+
+
+def _cold_table(rows):
+    cells = {f"first step, {label}": (column, "first_step_s") for column, label in COLD_LABELS.items()}
+    cells |= {"entering the block": ("ours", "entering_s"), "background, all served": ("background", "served_s")}
+    body = [[name, *(_cell(figure(row, *cell)) for cell in cells.values())] for name, row in rows.items()]
+    return [["seconds", *cells], *body]
 
 
 def _host_table(rows):

@@ -21,6 +21,7 @@ from .deferring import Tail
 from .graph import CompiledGraph, count_fallback
 from .lowering.rules import RULES
 from .rewrites import rewritten
+from .round_trips import drop_round_trips
 from .saving import save_copies_of_changed_inputs, save_sources_of_extrema
 
 aten = torch.ops.aten
@@ -77,6 +78,7 @@ class Capture:
     def _compile(self, role: str, module: GraphModule) -> CompiledGraph:
         if role == "inference":
             share_seeds(module.graph)
+        drop_round_trips(module.graph)
         self.graphs.append(CompiledGraph(module, role, self._visible if role == "forward" else None))
         return self.graphs[-1]
 

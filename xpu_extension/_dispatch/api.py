@@ -31,7 +31,7 @@ class _Options(NamedTuple):
     device: str | None
     strict: bool
     check: bool
-    background: bool
+    background: bool = False  # a stored block may lack it
 
 
 def _open(options: _Options) -> tuple[Block, Report]:

@@ -110,8 +110,10 @@ def test_an_exit_passes_through_and_is_reported(code, run_here, script, device, 
 @pytest.mark.parametrize("mismatches", [[], ["wrong"]])
 def test_quiet_hides_all_but_mismatches(mismatches, run_here, script, monkeypatch, capsys):
     monkeypatch.setattr(run, "enable", mock.Mock(return_value=mock.Mock(mismatches=mismatches)))
-    run_here("--device", "cpu", "--quiet", "--check", "--strict", script(""))
-    run.enable.assert_called_once_with(include=None, exclude=None, device="cpu", strict=True, check=True)
+    run_here("--device", "cpu", "--quiet", "--check", "--strict", "--background", script(""))
+    run.enable.assert_called_once_with(
+        include=None, exclude=None, device="cpu", strict=True, check=True, background=True
+    )
     assert bool(capsys.readouterr().err) == bool(mismatches)
 
 

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from xpu_extension.__main__ import main
-from xpu_extension._compat.triton_api import _compile
+from xpu_extension._compat.triton_compiler import run_compiler
 from xpu_extension._compat.triton_stages import compile_stages, triton_target
 from xpu_extension._tools.offline.dump import DumpError, kernels_of
 from xpu_extension.ops import OPS
@@ -59,7 +59,7 @@ def test_a_cache_of_binaries_alone_hides_no_stage(tmp_path):
     (variant,) = kernels_of(OPS["neg"], "sm_90", (1024,), torch.float32)
     with triton.knobs.cache.scope(), triton.knobs.compilation.scope():
         triton.knobs.cache.dir, triton.knobs.compilation.store_binary_only = str(tmp_path), True
-        assert "ptx" not in _compile(variant, triton_target(TARGETS["sm_90"])).asm
+        assert "ptx" not in run_compiler(variant, triton_target(TARGETS["sm_90"])).asm
         assert set(compile_stages(variant, TARGETS["sm_90"]).stages) == {"ttir", "ttgir", "llir", "ptx"}
         assert (triton.knobs.cache.dir, triton.knobs.compilation.store_binary_only) == (str(tmp_path), True)
 

@@ -3,6 +3,7 @@
 import torch
 
 from xpu_extension._launchers.replay import build_replay
+from xpu_extension._launchers.schedule import schedule
 from xpu_extension._runtime.signature import Signature
 from xpu_extension.ops.core.language import jit
 from xpu_extension.ops.core.registry import Op
@@ -29,7 +30,7 @@ def test_one_launch_gathers_maps_and_scatters(device):
     x, index, edges = (torch.randint(9, shape, device=device) for shape in ((9, 4, 8), (50,), (50, 4, 1)))
     signature, values = Signature(Op("index_add", passing, ())), [x, 0, index, edges, 1]
     plan, place = signature.plan_call(values, device.type)
-    totals, kept = build_replay(plan, place, signature.inputs(values), signature.defaults)(*values)
+    totals, kept = build_replay(schedule(plan), place, signature.inputs(values), signature.defaults)(*values)
     assert len(plan.launches) == 1
     assert torch.equal(totals, x.index_add(0, index, x[index] * edges))
     assert torch.equal(kept, x[index] + edges)

@@ -223,7 +223,7 @@ def test_scratch_is_a_part_of_the_logits_and_only_what_needs_it_is_copied():
     for plan in plans_for(rows, inputs, outputs):
         sizes = {buffer.slot: 2 * buffer.numel for buffer in plan.buffers if buffer not in plan.results}
         alive = peak = 0
-        for *_, allocated, freed in schedule(plan)[0]:
+        for *_, allocated, freed in schedule(plan).steps:
             alive += sum(sizes.get(slot, 0) for slot in allocated)
             peak, alive = max(peak, alive), alive - sum(sizes[slot] for slot in freed)
         assert peak < 2 * rows * outputs / 7 and alive == 0
