@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 
+from xpu_extension._compat.torch_api import hide_from_dynamo
 from xpu_extension._compat.triton_interpreter import interpret
 from xpu_extension._dispatch import registration as _registration
 from xpu_extension._launchers import choice
@@ -48,6 +49,7 @@ class InterpreterDriver:
         self.variants.append(variant)
         return Function(self.variants.index(variant) + 1, 32 * variant.warps, 0)
 
+    @hide_from_dynamo
     def _launch(self, handle, x, y, z, threads, _y, _z, shared, stream, parameters, extra):
         try:
             variant = self.variants[handle - 1]

@@ -54,7 +54,8 @@ struct Backward : torch::autograd::Function<Backward> {
     const Gradient& gradient;
     c10::ArrayRef<c10::IValue> inputs, results, saved;
   };
-  // A node's one entry of data is a list of these, then what was saved with None for each tensor, then what was kept.
+  // A node's main entry is a list of these, then what was saved with None for each tensor. What is kept has entries of
+  // its own, since compiled autograd finds no tensor in a list.
   enum : size_t { kGradient, kTensorPositions, kValues };
   static constexpr const char* kEntry = "call";
 
@@ -64,7 +65,7 @@ struct Backward : torch::autograd::Function<Backward> {
       positions |= int64_t{record.inputs[i].isTensor() && !is_absent(record.inputs[i])} << i;
     }
     c10::impl::GenericList data(c10::AnyType::get());
-    data.reserve(kValues + record.saved.size() + record.gradient.kept.size());
+    data.reserve(kValues + record.saved.size());
     data.push_back(bits_of(&record.gradient));
     data.push_back(positions);
     variable_list tensors, results;
@@ -73,8 +74,9 @@ struct Backward : torch::autograd::Function<Backward> {
       tensors.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
       data.push_back(value.isTensor() ? c10::IValue() : value);
     }
-    for (size_t position : record.gradient.kept) data.push_back(record.inputs[position]);
     context->saved_data[kEntry] = std::move(data);
+    for (size_t position : record.gradient.kept)
+      context->saved_data[std::to_string(position)] = record.inputs[position];
     context->save_for_backward(std::move(tensors));
     context->set_materialize_grads(false);
     for (size_t i = 0; i < record.gradient.differentiable; i++) results.push_back(record.results[i].toTensor());
@@ -88,9 +90,11 @@ struct Backward : torch::autograd::Function<Backward> {
     stack.reserve(data.size());
     stack.emplace_back(grads[0]);
     for (size_t i = 0; kValues + i < data.size(); i++) {
-      stack.push_back(i < tensors.size() && tensors[i].defined() ? tensors[i] : data[kValues + i]);
+      stack.push_back(tensors[i].defined() ? tensors[i] : data[kValues + i]);
     }
-    reinterpret_cast<const Gradient*>(data[kGradient].toInt())->run_backward(grads, stack);
+    const auto& gradient = *reinterpret_cast<const Gradient*>(data[kGradient].toInt());
+    for (size_t position : gradient.kept) stack.push_back(context->saved_data[std::to_string(position)]);
+    gradient.run_backward(grads, stack);
     variable_list found;
     for (int64_t positions = data[kTensorPositions].toInt(), i = 0; positions >> i; i++) {
       if (!(positions >> i & 1)) continue;

@@ -130,10 +130,9 @@ def test_a_checkpoint_whose_passes_differ(watcher, phase, device):
 @pytest.mark.parametrize("call", [nn.Module.__call__, functools.partial(checkpoint, use_reentrant=False)])
 def test_compare_takes_the_original_forward_for_pytorchs(call, device):
     (module, fused), x, last_ops = with_fused_copy(Layer().norm, device), rows(device), {}
-    compare(
-        lambda: last_ops.update({is_enabled(): type(call(fused, x).grad_fn).__name__}), repeats=1, device=device.type
-    )
-    assert last_ops == {False: type(module(x).grad_fn).__name__, True: "FusedNormBackward"}
+    compare(lambda: last_ops.update({is_enabled(): call(fused, x).grad_fn.name()}), repeats=1, device=device.type)
+    assert last_ops[False] == module(x).grad_fn.name()
+    assert last_ops[True] == "FusedNormBackward" or "xpu_extension::" in last_ops[True]  # by launcher
 
 
 def test_an_optimizer_made_before_fuse(device):

@@ -133,3 +133,15 @@ def test_a_known_call_runs_no_python_for_its_gradient_in_cpp(name, args, block, 
                 sys.setprofile(None)
     assert report.hits[f"{name}_backward"] == 2
     assert not entered & {"route", "_arguments", "save", "_save", "differentiate", "backward", "_plan"}
+
+
+@pytest.mark.parametrize("name", ["affine_instance_norm", "norm_multiply_dropout"])
+def test_compiled_autograd_follows_the_cpp_node(name, args, block, device):
+    torch.compiler.reset()
+    expected = gradients(name, args)
+    with using(shared_launcher("cpp", device.type)):
+        with block(include=name):
+            y = OPS[name](*args)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            y.backward(y.detach().cos())
+    torch.testing.assert_close(tuple(one.grad for one in args), expected)

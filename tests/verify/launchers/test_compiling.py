@@ -50,9 +50,8 @@ class Compiler:
 
 
 def has_settled():
-    return all(job.done() for job in list(triton_jobs._jobs.values()) if job.has_helper) and not any(
-        type(thread) is Helper and thread._target is lookahead._compile for thread in threading.enumerate()
-    )
+    is_guessing = any(getattr(thread, "_target", None) is lookahead._compile for thread in threading.enumerate())
+    return not is_guessing and all(job.done() for job in list(triton_jobs._jobs.values()) if job.has_helper)
 
 
 @pytest.fixture
@@ -106,7 +105,8 @@ def test_ctrl_c_in_a_compilation_changes_nothing_and_it_can_be_repeated(compiler
         with pytest.raises(KeyboardInterrupt):
             x.add_(1)
         compiler.error = None
-        assert x.add_(1).tolist() == [[2.0] * 8] * 4
+        x.add_(1)
+    assert x.tolist() == [[2.0] * 8] * 4
     assert (report.hits["add"], report.fallbacks) == (1, {})
 
 

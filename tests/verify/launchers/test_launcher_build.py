@@ -186,7 +186,7 @@ def test_a_running_program_changes_launcher_and_keeps_its_bits(compiler, device)
 
         from tests.launchers import wait_for
         from tests.verify import workload
-        from xpu_extension import enable
+        from xpu_extension import enable, use_open_triton
         from xpu_extension._dispatch import registration
 
         def results():
@@ -194,10 +194,12 @@ def test_a_running_program_changes_launcher_and_keeps_its_bits(compiler, device)
             return workload.run(*workload.make_args(device)), a @ b
 
         def has_changed():
-            torch.testing.assert_close(results(), first, rtol=0, atol=0)
+            again = results()
+            with use_open_triton(False):
+                torch.testing.assert_close(again, first, rtol=0, atol=0)
             return served.launcher.name == "cpp"
 
-        a, b = torch.randn(4096, 1001, device=device).bfloat16(), torch.randn(1001, 4097, device=device).bfloat16()
+        a, b = torch.randn(8192, 1001, device=device).bfloat16(), torch.randn(1001, 4096, device=device).bfloat16()
         report = enable(strict=True)
         (served,) = registration._registrations.values()
         first, once = results(), report.hits.copy()
