@@ -106,7 +106,7 @@ def row_losses(
     if partials is not None:
         tl.store(partials + program, tl.sum(loss_sum))
         tl.store(partials + programs + program, tl.sum(weight_sum))
-    if totals is not None:
+    if losses is None and partials is None:
         _store_totals(totals, tl.sum(loss_sum), tl.sum(weight_sum))
 
 

@@ -236,6 +236,11 @@ def call_node(node: Any, grad: torch.Tensor) -> Any:
     return node.apply(*grads) if isinstance(node, torch.autograd.function.BackwardCFunction) else node(*grads)
 
 
+def is_capturing(device_type: str) -> bool:
+    """Whether a device graph is being captured, in which nothing may wait for a value."""
+    return getattr(torch.get_device_module(device_type), "is_current_stream_capturing", bool)()
+
+
 def autocasts(op: str, device_type: str) -> bool:
     """Whether autocast has a rule for the ATen op on that device."""
     key = f"Autocast{dispatch_key_of(device_type)}"

@@ -87,7 +87,7 @@ def start(jobs: Iterable[Job], background: bool = False) -> None:
     """In the `background` another process compiles, because a thread would compete with the program for the GIL."""
     for job in jobs:
         if not (job.has_helper or job.done()):
-            job.has_helper = in_helper(job._help, background) is not None
+            job.has_helper = in_helper(job._help, background)
 
 
 def finish(jobs: Sequence[Job]) -> None:

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import os
+import threading
 from collections.abc import Callable
 
-from .._base.threads import Helper, in_helper
+from .._base.threads import in_helper
 
-_helpers: dict[str, Helper | None] = {}
+_ended: dict[str, threading.Event] = {}
 
 
 @functools.cache
@@ -14,16 +16,19 @@ def begin_startup() -> None:
     with contextlib.suppress(Exception):
         from triton.runtime import cache, driver
 
-        _helpers["hash"] = in_helper(_attempt, cache.triton_key)
-        _helpers["driver"] = in_helper(_attempt, lambda: driver.active)
+        os.register_at_fork(after_in_child=_ended.clear)
+        for name, step in (("driver", lambda: driver.active), ("hash", cache.triton_key)):
+            if in_helper(_attempt, step, ended := threading.Event()):
+                _ended[name] = ended
 
 
-def _attempt(step: Callable[[], object]) -> None:
+def _attempt(step: Callable[[], object], ended: threading.Event) -> None:
     """Whoever needs the step repeats it, and so gets its error."""
     with contextlib.suppress(Exception):
         step()
+    ended.set()
 
 
 def finish_startup(step: str) -> None:
-    if helper := _helpers.get(step):
-        helper.join()
+    if ended := _ended.get(step):
+        ended.wait()

@@ -56,7 +56,7 @@ def compile_in_worker(variant: Variant, target: Any) -> None:
     if (request := request_for(variant, target)) is None:
         return
     with _changed:
-        if not (_is_served := _is_served or in_helper(_serve) is not None):
+        if not (_is_served := _is_served or in_helper(_serve)):
             return
         _requests[done := threading.Event()] = request
         _changed.notify()

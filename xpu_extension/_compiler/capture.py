@@ -20,6 +20,7 @@ from .decompositions import DECOMPOSITIONS, share_seeds
 from .deferring import Tail
 from .graph import CompiledGraph, count_fallback
 from .lowering.rules import RULES
+from .masks import drop_known_masks
 from .rewrites import rewritten
 from .round_trips import drop_round_trips
 from .saving import save_copies_of_changed_inputs, save_sources_of_extrema
@@ -68,6 +69,7 @@ class Capture:
         self._tensors = [index for index, value in enumerate(example_inputs) if isinstance(value, torch.Tensor)]
 
     def _partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        drop_known_masks(joint.graph)
         share_seeds(joint.graph)
         save_sources_of_extrema(joint.graph)
         self._visible = num_fwd_outputs
@@ -77,6 +79,7 @@ class Capture:
 
     def _compile(self, role: str, module: GraphModule) -> CompiledGraph:
         if role == "inference":
+            drop_known_masks(module.graph)
             share_seeds(module.graph)
         drop_round_trips(module.graph)
         self.graphs.append(CompiledGraph(module, role, self._visible if role == "forward" else None))

@@ -7,7 +7,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
@@ -88,14 +88,15 @@ def direct_launch(driver: CudaDriver, variant: Variant, index: int) -> Callable[
         "".join([_FORMATS.get(kind.type, "Q") for kind in kinds(variant)]) + _SCRATCH_POINTERS
     ).pack_into
     addresses: Sequence[int] = driver.addresses
-    run = ctypes.CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p)(addresses[0])
+    run: Any = ctypes.CFUNCTYPE(c_int)(addresses[0])
+    run.argtypes, function = None, c_void_p(handle)  # converting by declared types would take longer than the launch
 
     def launch(x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
         words, pointers = _parameters.words_and_pointers
         pack(words, 0, *arguments)
-        error = run(handle, x, y, z, threads, 1, 1, shared_bytes, stream, pointers, None)
-        if error and _gains_context(driver, index):
-            error = run(handle, x, y, z, threads, 1, 1, shared_bytes, stream, pointers, None)
+        while error := run(function, x, y, z, threads, 1, 1, shared_bytes, c_void_p(stream), pointers, None):
+            if not _gains_context(driver, index):
+                break
         if error:
             ctypes.CFUNCTYPE(c_int, c_int, POINTER(c_char_p))(addresses[4])(error, text := c_char_p())
             reason = (text.value or b"unknown").decode()
@@ -107,4 +108,6 @@ def direct_launch(driver: CudaDriver, variant: Variant, index: int) -> Callable[
 def _gains_context(driver: CudaDriver, index: int) -> bool:
     """A thread has none until it has called the CUDA runtime, which a cached allocation does not."""
     get, put = [ctypes.CFUNCTYPE(c_int, c_void_p)(address) for address in driver.addresses[2:4]]
-    return not (get(ctypes.byref(current := c_void_p())) or current.value or put(driver.context(index)))
+    if get(ctypes.byref(current := c_void_p())) or current.value or put(driver.context(index)):
+        return False
+    return not get(ctypes.byref(current)) and bool(current.value)

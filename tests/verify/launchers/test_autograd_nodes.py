@@ -124,14 +124,15 @@ def test_a_known_call_runs_no_python_for_its_gradient_in_cpp(name, args, block, 
             entered.add(frame.f_code.co_name)
 
     with using(shared_launcher("cpp", device.type)), block(strict=True) as report:
-        gradients(name, args)
+        for _ in range(2):  # the first call of a standalone op installs it
+            gradients(name, args)
         with torch.autograd.set_multithreading_enabled(False):
             sys.setprofile(note)
             try:
                 gradients(name, args)
             finally:
                 sys.setprofile(None)
-    assert report.hits[f"{name}_backward"] == 2
+    assert report.hits[f"{name}_backward"] == 3
     assert not entered & {"route", "_arguments", "save", "_save", "differentiate", "backward", "_plan"}
 
 

@@ -293,3 +293,25 @@ def test_a_graph_can_be_captured_while_kernels_compile(fresh, launcher, block, x
     x.fill_(3)
     graph.replay()
     assert len(results) > 1 and all(result.tolist() == [[6.0] * 8] * 4 for result in results)
+
+
+def test_compiling_on_a_thread_of_autograds_does_not_enrol_it(tmp_path):
+    def script():
+        import _thread
+        import threading
+
+        import torch
+        from triton.backends.compiler import GPUTarget
+
+        from tests.plans import variants_of
+        from xpu_extension._base.threads import Helper
+        from xpu_extension._compat import triton_jobs, triton_startup
+
+        variants, ended = variants_of(lambda x: -x + x, (torch.empty(9),)), threading.Event()
+        jobs = triton_jobs.jobs_for(variants, GPUTarget("cuda", 90, 32))
+        triton_startup.begin_startup()
+        _thread.start_new_thread(lambda: triton_jobs.finish(jobs) or ended.set(), ())
+        assert ended.wait(300) and all(job.compiled() for job in jobs)
+        assert [thread for thread in threading.enumerate() if type(thread) is not Helper] == [threading.main_thread()]
+
+    assert run_in_fresh_process(script, TRITON_CACHE_DIR=tmp_path) == ""

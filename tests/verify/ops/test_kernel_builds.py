@@ -95,6 +95,14 @@ def test_the_workspace_bypasses_the_caches_on_amd(case):
         assert re.findall(r'cmpxchg .* syncscope\("([\w-]+)"\)', stages["llir"]) == ["agent"] * 2
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("rows", [8, 800])
+def test_each_ending_of_cross_entropy_compiles(rows, reduction):
+    arguments = torch.empty(rows, 16), torch.empty(rows, dtype=torch.int64)
+    variants = variants_of(lambda *args: torch.nn.functional.cross_entropy(*args, reduction=reduction), arguments)
+    assert all(compile_variant(variant, SM_90).kernel for variant in variants[1:])
+
+
 def index_type(variant):
     return dict(zip(variant.kernel.arg_names, variant.parameters, strict=False)).get("INDEX")
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._base.errors import describe, warn_once
-from ..._compat.torch_api import without_torch_function
+from ..._compat.torch_api import is_capturing, without_torch_function
 from .closeness import difference
 from .findings import Findings, Mismatch, describe_arguments, reproduction, span_of
 
@@ -45,9 +45,9 @@ class Checker:
         return functools.partial(self._judge, signature, device_type, before, values)
 
     def skips_capture(self, device_type: str) -> bool:
-        is_capturing = getattr(torch.get_device_module(device_type), "is_current_stream_capturing", bool)()
-        self.findings.skipped.update(["calls during graph capture"] * is_capturing)
-        return is_capturing
+        skips = is_capturing(device_type)
+        self.findings.skipped.update(["calls during graph capture"] * skips)
+        return skips
 
     def record(self, calls: int, mismatch: Mismatch | None) -> None:
         """Calls that were compared elsewhere, and the first of them that differed."""
