@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-
 _this_thread = threading.local()
 
 
@@ -25,5 +24,5 @@ def in_helper(function: Callable[..., object], *args: object) -> bool:
 
 
 def is_helper() -> bool:
-    """`current_thread` would enrol one of autograd's threads for good, and the overrides could then never be removed."""
+    """`current_thread` would enrol an autograd thread for good, and the overrides could then never be removed."""
     return getattr(_this_thread, "is_helper", False)

@@ -24,6 +24,7 @@ QUIET_SECONDS = 2.0
 _waited_seconds = 0.0
 
 _cores = threading.Semaphore(min(8, os.cpu_count() or 1))
+_looking = threading.Lock()
 _jobs: dict[tuple[Variant, str], Job] = {}
 
 
@@ -69,8 +70,11 @@ class Job(Future[Any]):
             self.run()
 
     def _is_cached(self) -> bool:
+        """Looking takes the GIL too, so once a kernel has been missing, the worker does it."""
         finish_startup("hash")
-        with _cores, beside_others():
+        with _looking, beside_others():
+            if triton_compiler.was_cold:
+                return False
             try:
                 triton_compiler.run_compiler(self.variant, self.target, cached_only=True)
             except Exception as error:

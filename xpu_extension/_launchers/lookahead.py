@@ -19,7 +19,7 @@ from .._compat import triton_jobs
 from .._compat.torch_api import call_composite, call_node, dispatching_to, schema_of
 from .._compat.triton_compiler import beside_others
 from .._runtime.backend import describe_device
-from .._runtime.signature import Signature
+from .._runtime.signature import Signature, tensors_in
 from ..ops import OPS
 from ..ops.core.plan import Decline, Device, Tensor
 from ..ops.core.registry import Op
@@ -102,7 +102,7 @@ def compile_backward(
     signature: Signature, values: Sequence[Any], variants: Sequence[Variant], place: torch.device, target: Any
 ) -> None:
     """Once for each op, kernels of the forward call, and set of inputs that need a gradient. Returns at once."""
-    needed = tuple([getattr(one.value, "requires_grad", False) for one in signature.inputs(values)])
+    needed = tuple([tensor.requires_grad for tensor in tensors_in(values)])
     if any(needed) and (key := (signature.overload, needed, *variants)) not in _seen:
         _seen.add(key)
         in_helper(_compile, signature, [_without_tensors(value, place) for value in values], place, target)

@@ -123,14 +123,14 @@ class Signature:
 
     def plan_call(self, values: Sequence[Any], device_type: str) -> tuple[Plan, torch.device]:
         """Plan the call for the device that it runs on, which is returned too."""
-        for tensor in _tensors_in(values):
+        for tensor in tensors_in(values):
             if (place := tensor.device).type == device_type:
                 return self.plan(values, describe_device(place), place), place
         raise Decline("no tensor on the device")
 
     def require_plain(self, values: Sequence[Any]) -> None:
         """Raises `Decline` unless each tensor's memory holds its values."""
-        for tensor in _tensors_in(values):
+        for tensor in tensors_in(values):
             self._require_plain(tensor)
 
     def _require_plain(self, tensor: torch.Tensor) -> None:
@@ -158,7 +158,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
-def _tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+def tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
     for value in values:
         for item in value if isinstance(value, list) else (value,):
             if isinstance(item, torch.Tensor):

@@ -230,6 +230,7 @@ def test_a_compiled_graph_runs_op_by_op_until_its_kernels_are_ready(compiler, la
 def test_another_process_compiles_and_then_ends(fresh, block, x, device, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton_worker, "IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(triton_compiler, "was_cold", False)
     with (
         mock.patch("triton.compiler.ASTSource.make_ir", side_effect=AssertionError("compiled here")),
         launchers.using(launchers.new_launcher("cpp", device.type)),
@@ -238,6 +239,16 @@ def test_another_process_compiles_and_then_ends(fresh, block, x, device, tmp_pat
         launchers.wait_for(lambda: x + x is None or report.hits)
     assert report.fallbacks["add.Tensor", "compiling"]
     launchers.wait_for(lambda: not any(type(thread) is Helper for thread in threading.enumerate()))
+
+
+def test_a_kernel_in_tritons_cache_needs_no_worker(fresh, monkeypatch):
+    (variant,) = variants_of(torch.neg, (torch.empty(9),))
+    with triton_compiler.alone():
+        triton_compiler.run_compiler(variant, SM_90)
+    monkeypatch.setattr(triton_compiler, "was_cold", False)
+    monkeypatch.setattr(triton_jobs, "compile_in_worker", worker := mock.Mock())
+    triton_jobs.start(jobs := triton_jobs.jobs_for([variant], SM_90), background=True)
+    assert jobs[0].result(300).kernel and not worker.called
 
 
 def test_the_program_compiles_if_the_worker_cannot_start(fresh, tmp_path, monkeypatch):
