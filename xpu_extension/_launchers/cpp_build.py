@@ -206,6 +206,6 @@ def _run_compiler(command: list[str]) -> tuple[int, str]:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     output, _ = process.communicate(timeout=1)
                     return process.returncode, output.decode(errors="replace")
-                show(f"{time.monotonic() - start:.0f} s of about 30")
+                show(f"{time.monotonic() - start:.0f} s of about 40")
         finally:
             process.kill()
