@@ -1,6 +1,7 @@
 """Chooses the device that the tests and benchmarks run on."""
 
 import contextlib
+import gc
 import inspect
 import os
 import warnings
@@ -82,6 +83,10 @@ def pytest_collection_modifyitems(config, items):
     if reference.on_cpu():
         for item in filter(needs_fp64, items):
             item.add_marker(pytest.mark.skip(reason=reference.SKIP_REASON))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the cases and libraries again
 
 
 def needs_fp64(item):

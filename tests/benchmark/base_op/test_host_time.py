@@ -145,7 +145,7 @@ def test_new_shape(case, results, device):
     ids=["outermost", "nested"],
 )
 def test_entering_and_leaving(case, nested, results, device):
-    options = {"device": "cpu"} if is_small(device) else {}
+    options, calls = ({"device": "cpu"}, 2) if is_small(device) else ({}, 100)
 
     def cycle():
         with use_open_triton(**options):
@@ -154,5 +154,5 @@ def test_entering_and_leaving(case, nested, results, device):
             unregister()  # in case a library's thread has kept the overrides installed
 
     with results.record(case, "ours") as entry, overrides(device) if nested else contextlib.nullcontext():
-        entry["host_us"] = statistics.median(host_time(cycle, (), calls=100) for _ in range(9))
+        entry["host_us"] = statistics.median(host_time(cycle, (), calls=calls) for _ in range(9))
         assert is_enabled() == nested
