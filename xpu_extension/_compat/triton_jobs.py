@@ -1,4 +1,4 @@
-"""Compiling each kernel once in a process, and several side by side: most of a compilation runs without the GIL."""
+"""Compiling each kernel once in a process, and several side by side."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ from ..ops.core.variant import Variant
 from . import triton_compiler
 from .triton_compiler import NotCached, beside_others
 from .triton_startup import finish_startup
-from .triton_worker import compile_in_worker
+from .triton_worker import are_ready, compile_in_worker
 
 QUIET_SECONDS = 2.0
 """Waiting shows progress after this long in all, which loading from Triton's cache seldom takes."""
 _waited_seconds = 0.0
+
+MOST_IN_THREADS = 32
+"""Threads compile about this many kernels in the time that the worker processes take to start."""
 
 _cores = threading.Semaphore(min(8, os.cpu_count() or 1))
 _looking = threading.Lock()
@@ -88,7 +91,7 @@ def jobs_for(variants: Iterable[Variant], target: Any) -> list[Job]:
 
 
 def start(jobs: Iterable[Job], background: bool = False) -> None:
-    """In the `background` another process compiles, because a thread would compete with the program for the GIL."""
+    """In the `background` other processes compile. Threads start sooner, but a third of their work takes the GIL."""
     for job in jobs:
         if not (job.has_helper or job.done()):
             job.has_helper = in_helper(job._help, background)
@@ -99,7 +102,7 @@ def finish(jobs: Sequence[Job]) -> None:
     global _waited_seconds
     if not (left := [job for job in dict.fromkeys(jobs) if not job.done()]):
         return
-    start(left[1:])
+    start(left[1:], background=are_ready() or len(left) > MOST_IN_THREADS)
     for job in left:
         since, number = time.monotonic(), 1 + sum([one.done() for one in list(_jobs.values())])
         text = f"compiling kernel {number}, {job.variant.kernel.__name__}"

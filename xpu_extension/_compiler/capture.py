@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections import defaultdict
@@ -16,6 +17,7 @@ from .._compat import torch_compiler
 from .._compat.torch_api import hide_from_dynamo
 from .._custom_ops.dropout_mask import dropout_mask
 from .._runtime import blocks
+from .._runtime.backend import Unavailable, choose_backend
 from .decompositions import DECOMPOSITIONS, share_seeds
 from .deferring import Tail
 from .graph import CompiledGraph, count_fallback
@@ -31,6 +33,8 @@ _NO_DOUBLE_BACKWARD = (
     "xpu_extension: a compiled graph's backward pass cannot itself be differentiated (create_graph=True). Run that "
     'forward pass under torch.compiler.set_stance("force_eager"), or call xpu_extension.uncompile(model) first.'
 )
+_LARGE_GRAPH = 100
+"""Nodes. The kernels of a smaller one are compiled before a process has started."""
 _KEPT = aten.cat, aten.scatter_add, aten.index_add, dropout_mask.overloadpacket
 _RECOMPUTED = [packet for packet in dict.fromkeys([op.overloadpacket for op in RULES]) if packet not in _KEPT]
 """What our groups fuse is cheap to compute again, and PyTorch's partitioner knows only some of those ops."""
@@ -54,12 +58,24 @@ def _refuse_double_backward(gradients: Any) -> None:
         raise RuntimeError(_NO_DOUBLE_BACKWARD)
 
 
+def _expect_kernels(module: GraphModule, inputs: Sequence[Any]) -> None:
+    """The processes that will compile a large graph's kernels start while AOTAutograd traces it."""
+    places = {value.device.type for value in inputs if isinstance(value, torch.Tensor)} - {"cpu", "meta"}
+    if places and len(module.graph.nodes) >= _LARGE_GRAPH:
+        with contextlib.suppress(Unavailable):
+            choose_backend(places.pop())
+            from .._compat.triton_worker import start_workers
+
+            start_workers()
+
+
 class Capture:
     """One graph of Dynamo's, between two graph breaks."""
 
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any], defer_logits: bool | None) -> None:
         self.name, self.ends_with = torch_compiler.frame_name(), torch_compiler.graph_break_of(module)
         self.graphs: list[CompiledGraph] = []
+        _expect_kernels(module, example_inputs)
         self._visible: int | None = None
         self.tail = Tail(module, defer_logits, running.model)
         self._eager = rewritten(module).forward

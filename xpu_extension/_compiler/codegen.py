@@ -46,7 +46,9 @@ def _compiled_from(text: str, functions: tuple[tuple[str, Any], ...]) -> Any:
     scope = {"__name__": __name__, "tl": tl, "convert": convert, **dict(functions)}
     scope |= {helper: getattr(fused, helper) for helper in _ENGINE}
     exec(compile(text, name, "exec"), scope)
-    return jit(scope["body"])
+    body = jit(scope["body"])
+    body.recipe = _compiled_from, (text, functions)  # for the processes that compile
+    return body
 
 
 class Body:

@@ -125,4 +125,4 @@ def _on_meta(value: Any) -> Any:
 def _compile(signature: Signature, values: list[Any], place: torch.device, target: Any) -> None:
     with beside_others():
         variants = backward_variants(signature, _on_meta(values), describe_device(place))
-    triton_jobs.start(triton_jobs.jobs_for(variants, target))
+    triton_jobs.start(triton_jobs.jobs_for(variants, target), background=True)

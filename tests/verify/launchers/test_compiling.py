@@ -3,12 +3,14 @@
 Without a GPU a plan's kernels are compiled for the H100 all the same, and then interpreted.
 """
 
+import contextlib
 import functools
 import os
 import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -59,6 +61,8 @@ def fresh(device, monkeypatch):
     """No kernel is known to this process."""
     monkeypatch.setattr(triton_jobs, "_jobs", {})
     monkeypatch.setattr(triton_compiler, "was_cold", True)
+    monkeypatch.setattr(triton_worker, "_workers", None)
+    monkeypatch.setattr(triton_worker, "IDLE_SECONDS", 0.5)
     monkeypatch.setattr(lookahead, "_seen", set())
     monkeypatch.setattr(errors, "_warned", {})
     monkeypatch.setattr(kernels, "_compiled_for", functools.cache(kernels._compiled_for.__wrapped__))
@@ -153,6 +157,7 @@ FORWARDS = {
 def test_a_forward_call_has_its_backward_compiled(name, compiler, launcher, block, device):
     x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((16, 32), (32,)))
     grad = torch.randn_like(FORWARDS[name](x, weight))
+    compiler.open.set()
     with block(strict=True) as report:
         y = FORWARDS[name](x, weight)
         launchers.wait_for(has_settled)
@@ -229,7 +234,6 @@ def test_a_compiled_graph_runs_op_by_op_until_its_kernels_are_ready(compiler, la
 
 def test_another_process_compiles_and_then_ends(fresh, block, x, device, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton_worker, "IDLE_SECONDS", 0.5)
     monkeypatch.setattr(triton_compiler, "was_cold", False)
     with (
         mock.patch("triton.compiler.ASTSource.make_ir", side_effect=AssertionError("compiled here")),
@@ -238,7 +242,41 @@ def test_another_process_compiles_and_then_ends(fresh, block, x, device, tmp_pat
     ):
         launchers.wait_for(lambda: x + x is None or report.hits)
     assert report.fallbacks["add.Tensor", "compiling"]
-    launchers.wait_for(lambda: not any(type(thread) is Helper for thread in threading.enumerate()))
+    launchers.wait_for(lambda: triton_worker._workers is None)
+
+
+def test_a_graphs_kernels_are_compiled_by_the_workers(fresh, block, x, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+    function = xpu_extension.compile(lambda x: F.silu(x * 3 + 1).softmax(1))
+    with (
+        mock.patch("triton.compiler.ASTSource.make_ir", side_effect=AssertionError("compiled here")),
+        block(background=True, strict=True) as report,
+    ):
+        launchers.wait_for(lambda: function(x) is None or report.hits)
+    assert report.hits["fused_group"] == 1
+
+
+def test_the_workers_end_with_a_program_that_is_killed():
+    def script():
+        import os
+        from pathlib import Path
+
+        from tests.launchers import wait_for
+        from xpu_extension._compat import triton_worker
+
+        triton_worker.start_workers()
+        wait_for(triton_worker.are_ready)
+        print(*[path.read_text() for path in Path("/proc/self/task").glob("*/children")], flush=True)
+        os._exit(0)
+
+    def is_running(stat):
+        with contextlib.suppress(OSError):
+            state, _, group = stat.read_text().rpartition(")")[2].split()[:3]
+            return state != "Z" and group in helpers
+
+    assert (helpers := run_in_fresh_process(script).split())
+    launchers.wait_for(lambda: not any(map(is_running, Path("/proc").glob("[0-9]*/stat"))))
 
 
 def test_a_kernel_in_tritons_cache_needs_no_worker(fresh, monkeypatch):
@@ -253,7 +291,6 @@ def test_a_kernel_in_tritons_cache_needs_no_worker(fresh, monkeypatch):
 
 def test_the_program_compiles_if_the_worker_cannot_start(fresh, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton_worker, "IDLE_SECONDS", 0.1)
     monkeypatch.setattr("sys.executable", os.devnull)
     triton_jobs.start(jobs := triton_jobs.jobs_for(variants_of(torch.neg, (torch.empty(9),)), SM_90), background=True)
     assert jobs[0].result(300).kernel
@@ -297,7 +334,6 @@ def test_a_program_that_ends_does_not_wait_for_the_worker(tmp_path):
 @pytest.mark.gpu
 def test_a_graph_can_be_captured_while_kernels_compile(fresh, launcher, block, x, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton_worker, "IDLE_SECONDS", 0.1)
     graph, results = torch.cuda.CUDAGraph(), []
     with block(background=True, strict=True) as report, torch.cuda.graph(graph):
         launchers.wait_for(lambda: results.append(x + x) or report.hits)
