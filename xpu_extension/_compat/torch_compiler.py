@@ -27,6 +27,7 @@ from torch.fx import GraphModule, Node, _symbolic_trace
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._base.errors import describe
+from .._base.garbage import without_collections
 
 without_python_decompositions = no_python_dispatcher
 storage_of: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_id"]
@@ -190,6 +191,7 @@ def _our_settings() -> Iterator[None]:
     first_bucket = min(ddp.bucket_bytes_cap, vars(torch.distributed)[_FIRST_BUCKET]) if ddp is not None else None
     with (
         convert_frame.compile_lock,
+        without_collections(),
         torch._dynamo.config.patch(_SETTINGS),
         # For these Dynamo would log a page, capture the frame again, and skip it without telling us.
         mock.patch.object(output_graph, "exceptions_allowed_to_be_fallback", ()),

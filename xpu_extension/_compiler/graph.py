@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from .._base.errors import StrictError, describe, warn_once
+from .._base.garbage import without_collections
 from .._compat.torch_api import as_written, hide_from_dynamo, is_deterministic, without_modes
 from .._compat.torch_symbols import Sizes
 from .._dispatch.registration import launcher_for
@@ -126,7 +127,7 @@ class PieceRunner:
         def plan(values: list[Any]) -> tuple[Planned, Plan | None, torch.device]:
             place = self.piece.place
             try:
-                with without_modes(), blocks.turned_off(), as_written(place.type):
+                with without_modes(), blocks.turned_off(), as_written(place.type), without_collections():
                     plan, planned = plan_piece(self.piece, values, selection, checks, background=background)
             except Decline as reason:
                 return Planned(refusal=str(reason)), None, place

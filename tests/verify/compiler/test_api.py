@@ -268,3 +268,15 @@ def test_the_back_end_is_found_without_an_import(tmp_path):
     (folder / "METADATA").write_text("Name: declared\nVersion: 0\n")
     (folder / "entry_points.txt").write_text("[" + declared.replace('"', ""))
     run_in_fresh_process(use_the_entry_point, PYTHONPATH=os.pathsep.join([str(ROOT), str(tmp_path)]))
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(collects, device, block):
+    was_on = gc.isenabled()
+    (gc.enable if collects else gc.disable)()
+    try:
+        with block() as report:
+            compile(gate)(rows(device))
+        assert report.hits[GRAPH] and gc.isenabled() is collects
+    finally:
+        (gc.enable if was_on else gc.disable)()

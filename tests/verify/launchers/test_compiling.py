@@ -275,7 +275,8 @@ def test_the_workers_end_with_a_program_that_is_killed():
             state, _, group = stat.read_text().rpartition(")")[2].split()[:3]
             return state != "Z" and group in helpers
 
-    assert (helpers := run_in_fresh_process(script).split())
+    helpers = run_in_fresh_process(script).split()
+    assert helpers
     launchers.wait_for(lambda: not any(map(is_running, Path("/proc").glob("[0-9]*/stat"))))
 
 
