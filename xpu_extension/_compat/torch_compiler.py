@@ -20,10 +20,12 @@ from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node, _symbolic_trace
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._base.errors import describe
@@ -154,8 +156,13 @@ def through_autograd(
         keep_inference_input_mutations=True,
     )
     # We never write to a saved tensor, so a second backward with retain_graph needs no refusal.
+    # A backward pass is called outside autocast, where an op that ran in fp32 gets its gradient in fp32.
     with (
-        torch._functorch.config.patch(donated_buffer=False),
+        torch._functorch.config.patch(donated_buffer=False, backward_pass_autocast="off", cse=False),
+        # Nothing runs or reads the Python source of these graphs.
+        _use_lazy_graph_module(True),
+        mock.patch.object(graph_compile, "_log_joint_graph", lambda *_: None),
+        mock.patch.object(graph_compile, "_log_fw_bw_graphs", lambda *_: (None, None)),
         mock.patch.object(MemoryFormatMeta, "from_tensor", _gradient_layout),
         _keeping_scalar_inputs(module),
     ):

@@ -21,11 +21,14 @@ from .._runtime.backend import Unavailable, choose_backend
 from .decompositions import DECOMPOSITIONS, share_seeds
 from .deferring import Tail
 from .graph import CompiledGraph, count_fallback
+from .layers import outline_layers
 from .lowering.rules import RULES
 from .masks import drop_known_masks
 from .rewrites import rewritten
 from .round_trips import drop_round_trips
 from .saving import save_copies_of_changed_inputs, save_sources_of_extrema
+from .subexpressions import drop_duplicates
+from .templates import Layer, expand
 
 aten = torch.ops.aten
 
@@ -78,15 +81,29 @@ class Capture:
         _expect_kernels(module, example_inputs)
         self._visible: int | None = None
         self.tail = Tail(module, defer_logits, running.model)
-        self._eager = rewritten(module).forward
-        self._compiled, self._mutated = torch_compiler.through_autograd(
-            module, example_inputs, self._compile, self._partition, DECOMPOSITIONS
-        )
+        layers = outline_layers(rewritten(module))
+        self._eager = module.forward
+        self._compiled, self._mutated = self._through_autograd(module, example_inputs, layers)
         self._tensors = [index for index, value in enumerate(example_inputs) if isinstance(value, torch.Tensor)]
 
+    def _through_autograd(self, module: GraphModule, inputs: Sequence[Any], layers: Sequence[Layer]) -> Any:
+        """If a template cannot stand for some call, or the graph has an error, every layer is traced."""
+        arguments = module, inputs, self._compile, self._partition, DECOMPOSITIONS
+        if layers:
+            try:
+                return torch_compiler.through_autograd(*arguments)
+            except Exception:
+                self.graphs.clear()
+            finally:
+                for layer in layers:
+                    layer.templates = None
+        return torch_compiler.through_autograd(*arguments)
+
     def _partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        expand(joint)
         drop_known_masks(joint.graph)
         share_seeds(joint.graph)
+        drop_duplicates(joint.graph)
         save_sources_of_extrema(joint.graph)
         self._visible = num_fwd_outputs
         graphs = torch_compiler.partition(joint, inputs, _RECOMPUTED, num_fwd_outputs=num_fwd_outputs, **options)
@@ -95,6 +112,7 @@ class Capture:
 
     def _compile(self, role: str, module: GraphModule) -> CompiledGraph:
         if role == "inference":
+            expand(module)
             drop_known_masks(module.graph)
             share_seeds(module.graph)
         drop_round_trips(module.graph)

@@ -8,25 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from .._compat.torch_api import bound_arguments, is_capturing, is_overload, schema_of, spread_arguments, without_modes
-from .pieces import example_of
+from .pieces import example_of, is_pure
 
 _MASKS = "attn_bias", "attn_mask"
 _HIDDEN_FROM_CUDNN = -65504.0
 """What PyTorch makes of a False for cuDNN."""
-
-
-def _is_pure(op: Any) -> bool:
-    if not is_overload(op):
-        return op is operator.getitem
-    is_repeatable = torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in op.name()
-    return op.namespace in ("aten", "prims") and is_repeatable and not schema_of(op).is_mutable
 
 
 def _ancestry(node: Node) -> list[Node]:
@@ -70,7 +62,7 @@ def drop_known_masks(graph: Graph) -> None:
     causality, dropped = functools.cache(_causality), set()
     for node in graph.nodes:
         op: Any = node.target
-        if node.op == "call_function" and _is_pure(op) and constants.issuperset(node.all_input_nodes):
+        if node.op == "call_function" and is_pure(op) and constants.issuperset(node.all_input_nodes):
             constants.add(node)
         if not is_overload(op) or not op.name().startswith("aten::_scaled_dot_product_"):
             continue

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._compat import torch_symbols as symbols
 from .._compat.torch_api import is_overload, schema_of
+from .._compat.torch_compiler import storage_of
 from ..ops.core.plan import TYPE_NAMES
 
 NUMBERS = bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat
@@ -35,6 +36,17 @@ def example_of(node: Node) -> Any:
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(example_of(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def storages_of(*nodes: Node) -> list[int]:
+    return [storage_of(tensor) for node in nodes for tensor in tensors_of(node) if tensor.layout == torch.strided]
+
+
+def is_pure(op: Any) -> bool:
+    if not is_overload(op):
+        return op is operator.getitem
+    is_repeatable = torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in op.name()
+    return op.namespace in ("aten", "prims") and is_repeatable and not schema_of(op).is_mutable
 
 
 def is_overwrite(node: Node) -> bool:

@@ -77,6 +77,7 @@ def _attention(function: Callable[..., Tensor], *arguments: Any, **keywords: Any
     return function(*map(dense, arguments), **{name: dense(value) for name, value in keywords.items()})
 
 
+@functools.cache
 def _named(function: Callable[..., Tensor], first: Any, name: str) -> Callable[..., Tensor]:
     bound = functools.partial(function, first)
     vars(bound).update(__name__=name, __module__=__name__)
