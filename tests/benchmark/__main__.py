@@ -14,7 +14,15 @@ from tests.benchmark.logits.schedule import ROWS, measure_logits
 from tests.benchmark.models.isolation import start_server
 from tests.benchmark.peers import PEERS
 from tests.benchmark.processes import ROOT, WORKER, fill_in, warm_caches
-from tests.benchmark.results import COLD_GROUP, HOST_GROUP, LOGITS_GROUP, MODEL_GROUP, STEP_GROUP, Results
+from tests.benchmark.results import (
+    COLD_GROUP,
+    HOST_GROUP,
+    LOGITS_GROUP,
+    MODEL_GROUP,
+    PYTORCHS_COMPILERS,
+    STEP_GROUP,
+    Results,
+)
 from tests.benchmark.tables import summary
 from tests.benchmark.whole_steps.schedule import COLUMNS, measure_steps
 from tests.benchmark.whole_steps.workloads import LIBRARIES, WORKLOADS
@@ -55,7 +63,8 @@ def parse_options():
     options = parser.parse_args()
     named = [group for group, names in ((MODEL_GROUP, options.models), (STEP_GROUP, options.steps)) if names]
     options.groups = list(dict.fromkeys([*(options.groups or ()), *named])) or groups
-    options.columns = [COLUMNS[name] for name in options.columns if name != "compile" or name in options.peers]
+    left_out = () if "compile" in options.peers else PYTORCHS_COMPILERS
+    options.columns = [COLUMNS[name] for name in options.columns if COLUMNS[name] not in left_out]
     if options.saved:
         try:
             options.saved = Results.merged(options.saved)

@@ -8,7 +8,8 @@ A model's columns are "native", "cold", "ours", "fused", "liger" and "compile", 
 steps in their process. "fused" adds `fuse_s` and `fused_modules`, and has `unchanged` instead of any step where `fuse`
 leaves the step as it was.
 
-A whole step's columns are "native", "ours", "fused", "compiled" (our `compile`) and "compile" (PyTorch's).
+A whole step's columns are "native", "ours", "fused", "compiled" (our `compile`), "compile" (PyTorch's) and "graphs"
+(its reduce-overhead mode).
 Each holds the figures of a model's "ours", with
 `device_ms`, the `losses` of its first steps, and `side_by_side` if those shared the machine. The group of logits
 has the same without the eager steps, or `tokens` for the longest sequence.
@@ -27,6 +28,7 @@ import torch
 HOST_GROUP = "host"
 MODEL_GROUP = "models"
 STEP_GROUP = "steps"
+PYTORCHS_COMPILERS = "compile", "graphs"
 LOGITS_GROUP = "logits"
 COLD_GROUP = "cold"
 

@@ -16,6 +16,7 @@ WHOLE_STEP_LABELS = {
     "fused": "fuse",
     "compiled": "compile",
     "compile": "torch.compile",
+    "graphs": "reduce-overhead",
 }
 COLD_LABELS = {"native": "eager", "ours": "block", "background": "background"}
 LOGITS_LABELS = {
@@ -125,7 +126,9 @@ def section(results: Results, group: str) -> str:
 
 
 def _whole_step_tables(rows):
-    columns = list(WHOLE_STEP_LABELS)
+    columns = [
+        column for column in WHOLE_STEP_LABELS if column != "graphs" or any(column in row for row in rows.values())
+    ]
 
     def table(title, eager_title, cell):
         """`cell(row, column)` gives the text."""
@@ -155,7 +158,7 @@ def _whole_step_tables(rows):
 
     wall = table("speed-up", "eager ms", speedup)
     speedups = [whole_step_speedups(rows, column) for column in columns[1:]]
-    compiled = [name for name, value in speedups[-1].items() if value]
+    compiled = [name for name, value in whole_step_speedups(rows, "compile").items() if value]
     for title, names in ("**geometric mean**", list(rows)), ("of those with torch.compile", compiled):
         means = [geometric_mean([values[name] for name in names]) for values in speedups]
         wall.append([title, "", *(_cell(mean, "{:.2f}x") for mean in means)])

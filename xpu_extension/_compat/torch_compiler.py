@@ -30,6 +30,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .._base.errors import describe
 from .._base.garbage import without_collections
+from .._base.progress import status
 
 without_python_decompositions = no_python_dispatcher
 storage_of: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_id"]
@@ -242,7 +243,7 @@ def optimized(
         def __call__(self, frame: Any, *arguments: Any) -> Any:
             if (failure := given_up.get(frame.f_code)) is None:
                 try:
-                    with _our_settings():
+                    with _our_settings(), status(f"capturing {name_of(frame.f_code)}"):
                         result = super().__call__(frame, *arguments)
                     if result.frame_exec_strategy.cur_action != FrameAction.RUN_ONLY:
                         return result

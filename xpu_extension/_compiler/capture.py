@@ -137,7 +137,7 @@ class Capture:
 
     def _overlaps(self, inputs: Sequence[Any]) -> bool:
         """The graph takes changed inputs to be apart from all others, and no guard of Dynamo's says that they are."""
-        storages = list(map(torch_compiler.storage_of, map(inputs.__getitem__, self._tensors)))
+        storages = list(map(torch.Tensor.untyped_storage, map(inputs.__getitem__, self._tensors)))
         if len(set(storages)) == len(storages):
             return False
         sharing = defaultdict(list)
@@ -146,7 +146,7 @@ class Capture:
         return any(
             index != other and _meet(inputs[index], inputs[other])
             for index in self._mutated
-            for other in sharing[torch_compiler.storage_of(inputs[index])]
+            for other in sharing[inputs[index].untyped_storage()]
         )
 
 

@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 
 from .._compat import torch_dynamo_graphs as dynamo
 from .._compat.torch_compiler import is_plain_fake, storage_of
-from .templates import Layer
+from .templates import Layer, are_new
 
 FEWEST_SPARED = 24
 """Nodes and their inputs. Tracing fewer takes less time than making a template."""
@@ -99,7 +99,9 @@ def _describe(call: _Call, epoch: int) -> None:
     if not returned or not all(map(is_plain_fake, returned)) or not all(map(dynamo.can_be_traced_apart, nodes)):
         return
     tensors = [one for one in given if isinstance(one, torch.Tensor)]
-    overlap = len(set(map(storage_of, tensors))) < len(tensors)
+    if not are_new(returned, storages := set(map(storage_of, tensors))):
+        return
+    overlap = len(storages) < len(tensors)
     shapes = str([(one.shape, one.dtype, one.requires_grad) for one in tensors])
     call.size = len(nodes) + len(tensors)
     call.kind = _spelling(call.nodes), tuple(map(call.nodes.index, call.outputs)), shapes, overlap, epoch

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from .._compat import torch_joint
+from .._compat.torch_compiler import storage_of
 from .._compat.torch_symbols import hint_of
 from .decompositions import DECOMPOSITIONS
 from .pieces import example_of, storages_of, tensors_of
@@ -51,16 +52,20 @@ def _(template: int, token: Tensor, gradients: list[Tensor]) -> list[Tensor]:
     return [_like(example_of(node)) for node in _templates[template].joint.gradients.values()]
 
 
+def are_new(results: Sequence[Tensor], given: Collection[int]) -> bool:
+    """Whether each has all of a storage, which is neither another's nor one of those `given`."""
+    return len(set(map(storage_of, results)).difference(given)) == len(results) and all(
+        map(torch_joint.is_whole, results)
+    )
+
+
 class Template:
     def __init__(self, joint: torch_joint.Joint) -> None:
         self.joint, self.number = joint, next(_numbers)
         self.results = [*joint.outputs, *joint.changed.values()]
         self.given = set(storages_of(*joint.inputs, *joint.tangents.values()))
-        made = storages_of(*self.results)
-        if len(set(made) - self.given) < len(self.results):
-            raise Unsuitable("a result shares its memory")
-        if not all([torch_joint.is_whole(example_of(node)) for node in joint.outputs]):
-            raise Unsuitable("a result is part of a tensor")
+        if not are_new(list(map(example_of, self.results)), self.given):
+            raise Unsuitable("a result is a view")
         read = set(storages_of(*[source for node in joint.backward for source in node.all_input_nodes]))
         ends = enumerate([*joint.inputs, *joint.outputs])
         self.saved = [at for at, node in ends if at not in joint.changed and read.intersection(storages_of(node))]

@@ -1,6 +1,7 @@
 """Whether each column's losses are eager's. The two come from different processes, and maybe from different runs."""
 
 from tests.benchmark.models.agreement import LOSS_TOLERANCE, differs
+from tests.benchmark.results import PYTORCHS_COMPILERS
 from tests.benchmark.whole_steps.workloads import WORKLOADS
 
 # Both compilers draw other dropout masks, and some losses here are means over a few dozen samples.
@@ -27,7 +28,7 @@ def _checked(entry, column, row):
         return entry
     if not (expected := row.get("native", {}).get("losses")):
         return entry | {"error": "there are no losses of eager's to compare with"}
-    tolerance = OTHER_MASKS_TOLERANCE if column in ("compiled", "undeferred", "compile") else LOSS_TOLERANCE
+    tolerance = OTHER_MASKS_TOLERANCE if column in ("compiled", "undeferred", *PYTORCHS_COMPILERS) else LOSS_TOLERANCE
     for step, pair in enumerate(zip(entry["losses"], expected, strict=True), 1):
         if error := differs(f"loss of step {step}", *pair, tolerance):
             return entry | {"error": error}

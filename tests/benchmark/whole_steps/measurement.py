@@ -56,8 +56,8 @@ def _changed_by(change, workload, device):
     return block if is_changed else None
 
 
-def _torch_compiled(workload, device):
-    original, compiled = workload.model, torch.compile(workload.model)
+def _torch_compiled(workload, device, **options):
+    original, compiled = workload.model, torch.compile(workload.model, **options)
 
     @contextmanager
     def block():
@@ -75,16 +75,17 @@ _BLOCKS = {
     "fused": functools.partial(_changed_by, xpu_extension.fuse),
     "compiled": functools.partial(_changed_by, xpu_extension.compile),
     "compile": _torch_compiled,
+    "graphs": functools.partial(_torch_compiled, mode="reduce-overhead"),
 }
 
 
 def first_steps(workload, block, device, start):
     torch.manual_seed(SEED)
     with block() as report:
-        results = [workload.step()]
+        results = [workload.step().cpu()]  # a CUDA graph overwrites its earlier results
         entry = {"first_step_s": clock(device) - start}
-        results += [workload.step() for _ in range(CHECKED_STEPS - 1)]
-    entry["losses"] = [workload.loss_of(result) for result in results]
+        results += [workload.step().cpu() for _ in range(CHECKED_STEPS - 1)]
+    entry["losses"] = [workload.loss_of(result.to(device)) for result in results]
     if report is None:
         return entry
     return entry | counts(report) | ({} if report.hits else {"error": "no Triton kernel ran"})

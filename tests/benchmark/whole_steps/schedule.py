@@ -16,13 +16,14 @@ from pathlib import Path
 import torch
 
 from tests.benchmark.models.isolation import Child
-from tests.benchmark.results import STEP_GROUP, Results
+from tests.benchmark.results import PYTORCHS_COMPILERS, STEP_GROUP, Results
 from tests.benchmark.whole_steps.agreement import checked
 from tests.benchmark.whole_steps.measurement import measure
 from tests.benchmark.whole_steps.workloads import WORKLOADS
 from xpu_extension._launchers.cpp_build import BuildError, load_launcher
 
 COLUMNS = {"eager": "native", "block": "ours", "fuse": "fused", "compiled": "compiled", "compile": "compile"}
+COLUMNS |= {"reduce-overhead": "graphs"}
 CONTEXT_BYTES = 1e9  # what a process takes on the device besides its tensors
 USABLE_SHARE = 0.95  # of the device's memory; the rest is for estimates that fall short
 
@@ -49,11 +50,11 @@ def measure_steps(results: Results, names: list[str], columns: list[str], second
         Job(name, column, WORKLOADS[name].gigabytes * 1e9 + CONTEXT_BYTES)
         for column in COLUMNS.values()
         for name in names
-        if column in columns and (column != "compile" or (results.card and WORKLOADS[name].compiles))
+        if column in columns and (column not in PYTORCHS_COMPILERS or (results.card and WORKLOADS[name].compiles))
     ]
     Schedule(results, jobs, usable_memory(results), most_jobs, seconds).run()
     rows = checked(results.groups.get(STEP_GROUP, {})).values()
-    return not any("error" in row[column] for row in rows for column in row if column != "compile")
+    return not any("error" in row[column] for row in rows for column in row if column not in PYTORCHS_COMPILERS)
 
 
 @dataclass

@@ -60,7 +60,7 @@ class Training(Step):
             nn.utils.clip_grad_norm_(self.parameters, 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return loss.detach()
+        return loss.detach().clone()  # a CUDA graph overwrites its earlier results
 
 
 @dataclass

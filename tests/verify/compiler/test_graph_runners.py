@@ -1,11 +1,15 @@
 """Each launcher's way of running a graph's plan."""
 
+import gc
+import os
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tests.verify.compiler.against_eager import check, fusing, rows, with_compiled_copy
+from tests.verify.compiler.against_eager import GRAPH, Gated, check, fusing, rows, with_compiled_copy
 from xpu_extension import compile
 
 pytestmark = pytest.mark.usefixtures("each_launcher")
@@ -92,3 +96,42 @@ def test_an_ops_error_keeps_its_type_and_message(device, block):
     with block(), pytest.raises(torch.linalg.LinAlgError) as ours:
         function(x)
     assert str(ours.value) == str(eager.value)
+
+
+@torch.library.custom_op("graph_runner_test::hungry", mutates_args=())
+def hungry(x: torch.Tensor) -> torch.Tensor:
+    watched.append(StorageWeakRef(x.untyped_storage()))
+    return x.new_empty(appetite[0])[: len(x)].copy_(x)
+
+
+appetite = [8]
+hungry.register_fake(torch.empty_like)
+
+
+def test_running_out_of_memory_in_the_middle_leaks_nothing(device, block):
+    function, x = compile(lambda x: hungry(x.sin()).cos() + x), torch.ones(8, device=device)
+    with block(strict=True) as report:
+        expected, appetite[0] = function(x), 2**48
+        watched.clear()
+        with pytest.raises(RuntimeError, match=r"out of memory|allocate memory"):
+            function(x)
+        appetite[0] = 8
+        gc.collect()
+        assert watched and all(one.expired() for one in watched)
+        assert torch.equal(function(x), expected)
+    assert report.hits[GRAPH] == 2 and not report.fallbacks
+
+
+@pytest.mark.gpu
+def test_ten_thousand_steps_do_not_grow(device):
+    def steps(count):
+        for _ in range(count):
+            model(x).sum().backward()
+        gc.collect()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return torch.cuda.memory_allocated(), len(gc.get_objects()), resident
+
+    model, x = compile(Gated().to(device)), rows(device)
+    with fusing(device):
+        before, after = steps(100), steps(10_000)
+    assert after[0] == before[0] and after[1] - before[1] < 1000 and after[2] - before[2] < 4 * 2**20

@@ -6,7 +6,9 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 
+import xpu_extension
 from xpu_extension._base.progress import status
 from xpu_extension._compat import triton_compiler, triton_jobs
 from xpu_extension._launchers import cpp_build
@@ -71,3 +73,9 @@ def test_compiling_shows_progress_once_it_has_taken_long(seconds, on_terminal):
     ):
         text = on_terminal(lambda: triton_jobs.compile_variant(variant, "target"))
     assert ("compiling kernel 1, work" in text) == bool(seconds)
+
+
+def test_a_capture_shows_progress(on_terminal):
+    with xpu_extension.use_open_triton(False):
+        text = on_terminal(lambda: xpu_extension.compile(torch.nn.Softsign())(torch.ones(2)))
+    assert "capturing Softsign.forward" in text and text.endswith(ERASE)
