@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .._base.errors import describe, warn_once
+from .._base.garbage import without_collections
 from .._compat.torch_api import dispatch_key_of
 from .._compat.triton_startup import begin_startup
 from . import blocks, budget
@@ -52,6 +53,7 @@ def choose_backend(requested: str | None) -> Backend:
 
 
 @functools.cache
+@without_collections()
 def _find_backend(requested: str | None) -> Backend | str:
     accelerator = None if requested == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None:
