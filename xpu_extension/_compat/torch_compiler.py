@@ -160,6 +160,7 @@ def through_autograd(
     # A backward pass is called outside autocast, where an op that ran in fp32 gets its gradient in fp32.
     with (
         torch._functorch.config.patch(donated_buffer=False, backward_pass_autocast="off", cse=False),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         # Nothing runs or reads the Python source of these graphs.
         _use_lazy_graph_module(True),
         mock.patch.object(graph_compile, "_log_joint_graph", lambda *_: None),

@@ -97,13 +97,18 @@ def start(jobs: Iterable[Job], background: bool = False) -> None:
             job.has_helper = in_helper(job._help, background)
 
 
-def finish(jobs: Sequence[Job]) -> None:
-    """Run them side by side until each has its result or its error."""
+def finish(jobs: Sequence[Job], expected: Iterable[Variant] = ()) -> None:
+    """Run them side by side until each has its result or its error.
+
+    The `expected` ones are started too, but only once a kernel has been missing from the cache: they take time to find.
+    """
     global _waited_seconds
     if not (left := [job for job in dict.fromkeys(jobs) if not job.done()]):
         return
     start(left[1:], background=are_ready() or len(left) > MOST_IN_THREADS)
     for job in left:
+        if triton_compiler.was_cold:
+            start(jobs_for(expected, job.target), background=True)
         since, number = time.monotonic(), 1 + sum([one.done() for one in list(_jobs.values())])
         text = f"compiling kernel {number}, {job.variant.kernel.__name__}"
         with status(text) if _waited_seconds >= QUIET_SECONDS else contextlib.nullcontext():

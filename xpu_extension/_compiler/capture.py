@@ -117,6 +117,8 @@ class Capture:
             share_seeds(module.graph)
         drop_round_trips(module.graph)
         self.graphs.append(CompiledGraph(module, role, self._visible if role == "forward" else None))
+        if role == "backward" and (forward := self.graphs[0].runners):
+            forward[-1].backward = [runner.piece for runner in self.graphs[-1].runners]
         return self.graphs[-1]
 
     @hide_from_dynamo

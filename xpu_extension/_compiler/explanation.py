@@ -47,8 +47,12 @@ def _graph(region: str, graph: CompiledGraph) -> Graph:
             for (op, reason), count in planned.whole.items():
                 not_fused[_name(op), reason] += count
         else:
-            not_fused["every op", planned] += len(part.piece.nodes)
+            not_fused["every op", planned or "it has not run yet"] += len(part.piece.nodes)
     return Graph(region, graph.role, groups, not_fused)
+
+
+def _is_waiting(graph: CompiledGraph) -> bool:
+    return graph.role == "backward" and not any([runner.last for runner in graph.runners])
 
 
 def _logits(region: str, outcomes: Counter[Outcome]) -> str:
@@ -71,7 +75,8 @@ class Explanation(NamedTuple):
         notes = [f"Graph break in {one.name}: {one.ends_with}" for one in captures if one.ends_with]
         notes += [f"{name} runs as it is: {why}" for one in compiled if one for name, why in one.uncaptured.items()]
         notes += [_logits(one.name, one.tail.outcomes) for one in captures if one.tail.outcomes]
-        return cls([_graph(one.name, graph) for one in captures for graph in one.graphs], list(dict.fromkeys(notes)))
+        graphs = [_graph(one.name, graph) for one in captures for graph in one.graphs if not _is_waiting(graph)]
+        return cls(graphs, list(dict.fromkeys(notes)))
 
     def __repr__(self) -> str:
         groups = [group for graph in self.graphs for group in graph.groups]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from .._runtime.refusal import COMPILING, Compiling
 from .._runtime.selection import EVERY_OP
 from ..ops.core.plan import Decline, Plan
 from .checking import checked
+from .lookahead import backward_variants
 from .pieces import Piece, cut, example_of, results_of
 from .planning import GRAPH, Planned, plan_piece
 
@@ -67,8 +69,10 @@ def _as_promised(value: Any, example: Any, sizes: Sizes) -> Any:
 class PieceRunner:
     def __init__(self, piece: Piece) -> None:
         self.piece, self._device_type = piece, piece.place.type
-        self.last: Planned | str = "it has not run yet"
-        """How it last ran: by that plan, or op by op for that reason."""
+        self.last: Planned | str | None = None
+        """How it last ran: by that plan, op by op for that reason, or not at all."""
+        self.backward: Sequence[Piece] = ()
+        """For the last piece of a forward graph."""
         self._runners: dict[tuple[Any, ...], GraphRunner] = {}
         self._freed = _last_uses([node.all_input_nodes for node in piece.nodes], piece.outputs)
 
@@ -126,9 +130,10 @@ class PieceRunner:
         @hide_from_dynamo
         def plan(values: list[Any]) -> tuple[Planned, Plan | None, torch.device]:
             place = self.piece.place
+            expected = functools.partial(backward_variants, self.piece, self.backward, values, selection)
             try:
                 with without_modes(), blocks.turned_off(), as_written(place.type), without_collections():
-                    plan, planned = plan_piece(self.piece, values, selection, checks, background=background)
+                    plan, planned = plan_piece(self.piece, values, selection, checks, None, background, expected)
             except Decline as reason:
                 return Planned(refusal=str(reason)), None, place
             except Compiling as awaited:
@@ -204,6 +209,10 @@ class CompiledGraph:
             self._steps.append((run, _picker(alive, sources), _picker(alive, kept)))
             alive = [*kept, *outputs]
         self._results = _picker(alive, results)
+
+    @property
+    def runners(self) -> list[PieceRunner]:
+        return [part for part in self.parts if isinstance(part, PieceRunner)]
 
     @hide_from_dynamo
     def __call__(self, inputs: list[Any]) -> list[Any]:

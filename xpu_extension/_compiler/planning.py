@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from .._runtime.selection import EVERY_OP, Selection
 from .._runtime.signature import has_memory
 from ..ops import OPS
 from ..ops.core.plan import VECTOR_BYTES, Decline, Device, Plan, Tensor
-from ..ops.core.variant import split
+from ..ops.core.variant import Variant, split
 from . import scheduling
 from .codegen import Body
 from .grouping import Group, grouped, side_by_side
@@ -85,13 +85,15 @@ def _is_selected(node: Node, selection: Selection) -> bool:
 
 
 def _described(value: Any, node: Node, sizes: Sizes, place: torch.device, device: Device) -> Any:
+    """A meta tensor may stand in for one that does not exist yet."""
     if not isinstance(value, torch.Tensor):
         return value
     if value.layout != torch.strided or (value.device == place and value.numel() and not has_memory(value)):
         raise Decline("an input that is sparse or has no memory")
     example, shape = example_of(node), tuple(value.shape)
     is_promised = isinstance(example, torch.Tensor) and (example.dtype, sizes.shape(example)) == (value.dtype, shape)
-    is_plain = value.device == place and value.dtype in device.dtypes and value.numel() > 0 and not value.is_neg()
+    is_there = (example.device if is_promised and value.is_meta else value.device) == place
+    is_plain = is_there and value.dtype in device.dtypes and value.numel() > 0 and not value.is_neg()
     aligned = value.data_ptr() % VECTOR_BYTES == 0
     return Buffer(value.dtype, shape, value.stride(), aligned=aligned, is_opaque=not (is_plain and is_promised))
 
@@ -156,8 +158,12 @@ def plan_piece(
     checks: bool = False,
     device: Device | None = None,
     background: bool = False,
+    expected: Callable[[Plan, Planned], Iterable[Variant]] = lambda plan, planned: (),
 ) -> tuple[Plan, Planned]:
-    """Raises `Decline` or `Compiling`. The kernels are compiled too, unless a `device` is given."""
+    """Raises `Decline` or `Compiling`. The kernels are compiled too, unless a `device` is given.
+
+    If it has to wait for them, the ones that are `expected` next are started meanwhile.
+    """
     sizes = Sizes([example_of(node) for node in piece.inputs], values)
     described = device or describe_device(piece.place)
     inputs = [_described(*pair, sizes, piece.place, described) for pair in zip(values, piece.inputs, strict=True)]
@@ -169,7 +175,8 @@ def plan_piece(
         if device is None:
             from .._launchers.kernels import failures_of  # a graph also runs without Triton
 
-            errors = failures_of([split(launch)[0] for launch in plan.launches], piece.place, background)
+            variants = [split(launch)[0] for launch in plan.launches]
+            errors = failures_of(variants, piece.place, background, expected(plan, planned))
             failed |= {nodes: error for nodes, error in zip(owners, errors, strict=True) if error}
         if not failed:
             planned.failure = failures[0] if failures else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,22 +29,26 @@ def _compiled_for(place: torch.device) -> set[Variant]:
     return set()
 
 
-def compile_all(variants: Sequence[Variant], place: torch.device, background: bool) -> list[triton_jobs.Job]:
+def compile_all(
+    variants: Sequence[Variant], place: torch.device, background: bool, expected: Iterable[Variant] = ()
+) -> list[triton_jobs.Job]:
     """Side by side. In the `background`, raises `Compiling` where it would have to wait."""
     jobs = triton_jobs.jobs_for(variants, target_of(place))
     if background and (left := [job for job in jobs if not job.done()]):
         triton_jobs.start(left, background=True)
         raise Compiling(left)
-    triton_jobs.finish(jobs)
+    triton_jobs.finish(jobs, expected)
     return jobs
 
 
-def failures_of(variants: Sequence[Variant], place: torch.device, background: bool) -> list[Exception | None]:
+def failures_of(
+    variants: Sequence[Variant], place: torch.device, background: bool, expected: Iterable[Variant] = ()
+) -> list[Exception | None]:
     """Why each kernel cannot run there, if it cannot."""
     if target_of(place) is None:
         return [None] * len(variants)
     failures: list[Exception | None] = []
-    for job in compile_all(variants, place, background):
+    for job in compile_all(variants, place, background, expected):
         try:
             triton_api.require_room(job.compiled(), describe_device(place).shared_bytes)
         except Exception as error:

@@ -22,6 +22,7 @@ import xpu_extension
 from tests import launchers
 from tests.benchmark.cases import CASES as BENCHMARKS
 from tests.plans import variants_of
+from tests.verify.compiler.harness import compiled
 from tests.verify.fresh_process import run_in_fresh_process
 from xpu_extension._base import errors
 from xpu_extension._base.threads import Helper
@@ -173,6 +174,30 @@ def test_nothing_is_compiled_ahead_under(cause, compiler, launcher, block, x, mo
         F.gelu(x.requires_grad_())
     launchers.wait_for(has_settled)
     assert len(compiler.calls) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_forward_graph_has_its_backward_compiled(dynamic, compiler, block, device):
+    def loss(x, weight, scale):
+        return (F.layer_norm(F.gelu(x @ weight).transpose(0, 1), (8,), scale)[1:] ** 2).mean()
+
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 5, 6), (6, 8), (8,))]
+    compiler.open.set()
+    with block(strict=True) as report:
+        y = compiled(loss, dynamic)(*leaves)
+        seed = torch.ones_like(y)
+        launchers.wait_for(has_settled)
+        before, groups = len(compiler.calls), report.hits["fused_group"]
+        torch.autograd.grad(y, leaves, seed)
+    assert report.hits["fused_group"] > groups and len(compiler.calls) == before
+
+
+def test_the_kernels_that_are_expected_next_are_not_looked_for_with_a_warm_cache(fresh, monkeypatch):
+    monkeypatch.setattr(triton_compiler, "was_cold", False)
+    monkeypatch.setattr(triton_compiler, "run_compiler", lambda variant, target: "from the cache")
+    expected = iter([later := mock.Mock()])
+    triton_jobs.finish(triton_jobs.jobs_for([mock.Mock(kernel=print)], SM_90), expected)
+    assert list(expected) == [later]
 
 
 def test_pytorch_serves_a_call_until_its_kernel_is_ready(compiler, launcher, block, x):
