@@ -170,6 +170,8 @@ def through_autograd(
     ):
         compiled = backend(module, example_inputs)
     metadata = context.fw_metadata if (context := TracingContext.try_get()) else None
+    if metadata:
+        metadata.bw_donated_idxs = []  # torch 2.11 takes its None for "some"
     inputs = metadata.input_info if metadata else []
     if metadata and len(inputs) != len(example_inputs):
         return None, []
