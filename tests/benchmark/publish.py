@@ -19,7 +19,7 @@ def publish(results: Results, groups: list[str], page: Path) -> list[str]:
             body = f"![Speed-up over eager by model]({chart.name})\n\n{body}"
         elif group == STEP_GROUP:
             draw_steps(results, chart)
-            body = f"![Speed-up over eager by workload]({chart.name})\n\n{body}"
+            body = f"![Speed-up over eager and first-step time by workload]({chart.name})\n\n{body}"
         elif group not in (HOST_GROUP, LOGITS_GROUP, COLD_GROUP):
             draw(results, group, chart)
             body = f"![Share of the floor by case]({chart.name})\n\n{body}"
