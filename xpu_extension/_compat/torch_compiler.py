@@ -214,6 +214,14 @@ def _our_settings() -> Iterator[None]:
         yield
 
 
+def prefer_older_graphs() -> None:
+    """Dynamo tries a frame's last used graph first, so a call that two graphs fit may get either.
+
+    This lasts for the process. The setting cannot be read, so putting it back could undo the program's own.
+    """
+    vars(torch._C._dynamo.eval_frame)["_set_lru_cache"](False)
+
+
 def is_fx_tracing() -> bool:
     """PyTorch has one flag for all threads, which a capture sets too. So this waits for another thread's to end."""
     if not _symbolic_trace._is_fx_tracing_flag:

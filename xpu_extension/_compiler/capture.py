@@ -18,6 +18,7 @@ from .._compat.torch_api import hide_from_dynamo
 from .._custom_ops.dropout_mask import dropout_mask
 from .._runtime import blocks
 from .._runtime.backend import Unavailable, choose_backend
+from .changing_sizes import FOLLOWS_DATA, SizeHistory
 from .decompositions import DECOMPOSITIONS, share_seeds
 from .deferring import Tail
 from .graph import CompiledGraph, count_fallback
@@ -61,10 +62,13 @@ def _refuse_double_backward(gradients: Any) -> None:
         raise RuntimeError(_NO_DOUBLE_BACKWARD)
 
 
+def _accelerators_of(inputs: Sequence[Any]) -> set[str]:
+    return {value.device.type for value in inputs if isinstance(value, torch.Tensor)} - {"cpu", "meta"}
+
+
 def _expect_kernels(module: GraphModule, inputs: Sequence[Any]) -> None:
     """The processes that will compile a large graph's kernels start while AOTAutograd traces it."""
-    places = {value.device.type for value in inputs if isinstance(value, torch.Tensor)} - {"cpu", "meta"}
-    if places and len(module.graph.nodes) >= _LARGE_GRAPH:
+    if (places := _accelerators_of(inputs)) and len(module.graph.nodes) >= _LARGE_GRAPH:
         with contextlib.suppress(Unavailable):
             choose_backend(places.pop())
             from .._compat.triton_worker import start_workers
@@ -80,11 +84,13 @@ class Capture:
         self.graphs: list[CompiledGraph] = []
         _expect_kernels(module, example_inputs)
         self._visible: int | None = None
+        self.sizes = SizeHistory(module)
         self.tail = Tail(module, defer_logits, running.model)
         layers = outline_layers(rewritten(module))
         self._eager = module.forward
         self._compiled, self._mutated = self._through_autograd(module, example_inputs, layers)
         self._tensors = [index for index, value in enumerate(example_inputs) if isinstance(value, torch.Tensor)]
+        self._device_type = next(iter(_accelerators_of(example_inputs)), "cpu")
 
     def _through_autograd(self, module: GraphModule, inputs: Sequence[Any], layers: Sequence[Layer]) -> Any:
         """If a template cannot stand for some call, or the graph has an error, every layer is traced."""
@@ -116,6 +122,8 @@ class Capture:
             drop_known_masks(module.graph)
             share_seeds(module.graph)
         drop_round_trips(module.graph)
+        # Eager draws other masks, and a reentrant checkpoint's second pass runs another graph than its first.
+        self.sizes.is_pinned |= bool(module.graph.find_nodes(op="call_function", target=dropout_mask))
         self.graphs.append(CompiledGraph(module, role, self._visible if role == "forward" else None))
         if role == "backward" and (forward := self.graphs[0].runners):
             forward[-1].backward = [runner.piece for runner in self.graphs[-1].runners]
@@ -125,17 +133,24 @@ class Capture:
     def run(self, *inputs: Any) -> Any:
         if running.captures is not None:
             running.captures[self] = None
+            self.sizes.note(inputs, len(running.captures))
         grad_enabled = torch.is_grad_enabled()
         return self.tail.run(self._run_graph(inputs), inputs, grad_enabled)
 
     def _run_graph(self, inputs: Sequence[Any]) -> Any:
+        if self.sizes.follows_data:
+            return self._as_written(inputs, FOLLOWS_DATA)
         if self._compiled is None or (self._mutated and self._overlaps(inputs)):
-            count_fallback(blocks.current(), "a changed input overlaps another")
-            return self._eager(*inputs)
+            return self._as_written(inputs, "a changed input overlaps another")
         outputs = self._compiled(*inputs)
         if self._visible is not None and (node := torch_compiler.backward_node_of(outputs)):
             node.register_prehook(_refuse_double_backward)
         return outputs
+
+    def _as_written(self, inputs: Sequence[Any], reason: str) -> Any:
+        count_fallback(blocks.current(), reason)
+        with torch_compiler.restoring_modes_on_error(self._device_type):
+            return self._eager(*inputs)
 
     def _overlaps(self, inputs: Sequence[Any]) -> bool:
         """The graph takes changed inputs to be apart from all others, and no guard of Dynamo's says that they are."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._runtime.report import Outcome
+from .changing_sizes import FOLLOWS_DATA
 from .function import Captured
 from .graph import CompiledGraph, PieceRunner
 from .planning import Planned
@@ -74,8 +75,10 @@ class Explanation(NamedTuple):
         captures = dict.fromkeys([capture for one in compiled if one for capture in list(one.captures)])
         notes = [f"Graph break in {one.name}: {one.ends_with}" for one in captures if one.ends_with]
         notes += [f"{name} runs as it is: {why}" for one in compiled if one for name, why in one.uncaptured.items()]
+        notes += [f"A graph of {one.name} runs as it is: {FOLLOWS_DATA}" for one in captures if one.sizes.follows_data]
         notes += [_logits(one.name, one.tail.outcomes) for one in captures if one.tail.outcomes]
-        graphs = [_graph(one.name, graph) for one in captures for graph in one.graphs if not _is_waiting(graph)]
+        in_use = [one for one in captures if not one.sizes.follows_data]
+        graphs = [_graph(one.name, graph) for one in in_use for graph in one.graphs if not _is_waiting(graph)]
         return cls(graphs, list(dict.fromkeys(notes)))
 
     def __repr__(self) -> str:

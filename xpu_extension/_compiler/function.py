@@ -11,8 +11,9 @@ from torch import nn
 
 from .._base.errors import StrictError, warn_once
 from .._compat import torch_compiler
-from .._compat.torch_api import hide_from_dynamo, is_plain_eager
+from .._compat.torch_api import hide_from_dynamo, is_in_checkpoint, is_plain_eager
 from .._runtime import blocks
+from . import changing_sizes
 from .capture import Capture, backend_for, running
 from .graph import count_fallback
 
@@ -51,7 +52,11 @@ class Captured:
         failures: dict[CodeType, torch_compiler.Failure] = {}
         if running.model is None and args and isinstance(args[0], nn.Module):
             running.model = args[0]
+        if running.captures is None:
+            changing_sizes.call.began_as_before = None
         running.captures, running.failures = self.captures, failures
+        if is_in_checkpoint():  # its second pass must find the graph of its first, though a new size has added one
+            torch_compiler.prefer_older_graphs()
         try:
             result = self._function(*args, **kwargs)
         finally:

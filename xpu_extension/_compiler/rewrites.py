@@ -31,11 +31,14 @@ def _is_ordinary(x: Tensor, target: Tensor, weight: Tensor | None) -> bool:
 
 
 def _cross_entropy(dtype: torch.dtype, *arguments: Any, **keywords: Any) -> Tensor:
-    """On class indices, as maps and sums. Neither the log-probabilities nor a one-hot gradient then reach memory."""
+    """On class indices, as maps and sums. Neither the log-probabilities nor a one-hot gradient then reach memory.
+
+    A plain `Tensor` is no traced one, so nothing would fuse those.
+    """
     (call := _CROSS_ENTROPY.bind(*arguments, **keywords)).apply_defaults()
     x, target, weight, size_average, ignored, reduce, reduction, smoothing = call.args
     is_current = size_average is None and reduce is None and isinstance(smoothing, int | float)
-    if not is_current or not _is_ordinary(x, target, weight):
+    if type(x) is Tensor or not is_current or not _is_ordinary(x, target, weight):
         return F.cross_entropy(*arguments, **keywords)
     classes, wide, counted = x.shape[1], widened(x.dtype), target != ignored
     weights = x.new_ones(classes, dtype=wide) if weight is None else weight.detach().to(wide)
