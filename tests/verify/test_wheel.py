@@ -1,6 +1,7 @@
 """The wheel holds the whole package, and works outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -35,4 +36,7 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
 
     demo = "import sys, xpu_extension.__main__ as m; print(m.__file__); sys.exit(m.main(['demo']))"
     output = python("-c", demo)
-    assert output.startswith(str(site)) and "native_layer_norm_backward" in output
+    assert output.startswith(str(site)) and "The losses agree" in output
+    block, compiled = output.split("After `compile(model)`")
+    assert "native_layer_norm_backward" in block
+    assert re.search(r" [1-9]\d* fused groups", compiled)

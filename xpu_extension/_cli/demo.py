@@ -1,4 +1,4 @@
-"""Train a small transformer with and without the overrides."""
+"""Train a small transformer on PyTorch, in a block, and compiled."""
 
 import argparse
 import copy
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .._compiler.api import compile, explain
 from .._dispatch.api import use_open_triton
 
 
@@ -21,6 +22,13 @@ class _Size(NamedTuple):
     dtype: torch.dtype
     tolerance: float
     """The relative difference in loss that rounding in `dtype` can explain."""
+
+
+class _Run(NamedTuple):
+    losses: list[float]
+    first_seconds: float
+    median_seconds: float
+    """Of a step. The median leaves compilation out."""
 
 
 _ON_ACCELERATOR = _Size(batch=128, length=512, width=256, layers=4, steps=12, dtype=torch.bfloat16, tolerance=2e-2)
@@ -38,8 +46,7 @@ def _transformer(size: _Size) -> nn.Module:
     return nn.Sequential(nn.Embedding(_VOCABULARY, size.width), *layers, *head)
 
 
-def _train(model: nn.Module, tokens: torch.Tensor, steps: int) -> tuple[list[float], float]:
-    """Returns each step's loss and the median step time, which leaves compilation out."""
+def _train(model: nn.Module, tokens: torch.Tensor, steps: int) -> _Run:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     targets = ((tokens + 1) % _VOCABULARY).flatten()
     losses, seconds = [], []
@@ -51,11 +58,25 @@ def _train(model: nn.Module, tokens: torch.Tensor, steps: int) -> tuple[list[flo
         optimizer.step()
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
-    return losses, statistics.median(seconds)
+    return _Run(losses, seconds[0], statistics.median(seconds))
+
+
+def _print_losses(runs: dict[str, _Run]) -> None:
+    print("step" + "".join(f"{name + ' loss':>14}" for name in runs))
+    for step, losses in enumerate(zip(*(run.losses for run in runs.values()), strict=True), 1):
+        print(f"{step:>4}" + "".join(f"{loss:>14.6f}" for loss in losses))
+
+
+def _print_times(runs: dict[str, _Run]) -> None:
+    print(f"\n{'':<8}{'first step':>12}{'median step':>13}{'speed-up':>10}")
+    for name, run in runs.items():
+        speedup = runs["PyTorch"].median_seconds / run.median_seconds
+        print(f"{name:<8}{run.first_seconds:>10.1f} s{run.median_seconds * 1e3:>10.1f} ms{speedup:>9.2f}x")
+    print("\nA first step waits for any kernel that is not in the cache yet.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The exit status is 1 if the two runs disagree."
+    parser.epilog = "The exit status is 1 if the runs disagree."
 
 
 def main(options: argparse.Namespace) -> int:
@@ -63,30 +84,33 @@ def main(options: argparse.Namespace) -> int:
     interpreted = device.type == "cpu"
     size = _IN_INTERPRETER if interpreted else _ON_ACCELERATOR
     where = "the CPU, in Triton's interpreter" if interpreted else torch.get_device_module(device).get_device_name()
-    print(f"Training a {size.layers}-layer transformer for {size.steps} steps, both ways, on {where}.\n", flush=True)
+    print(f"Training a {size.layers}-layer transformer for {size.steps} steps, three ways, on {where}.\n", flush=True)
 
     torch.manual_seed(0)
     model = _transformer(size).to(device, size.dtype)
     tokens = torch.randint(_VOCABULARY, (size.batch, size.length), device=device)
-    native_losses, native_seconds = _train(copy.deepcopy(model), tokens, size.steps)
-    with use_open_triton(device=device) as report:
-        losses, seconds = _train(model, tokens, size.steps)
+    runs = {"PyTorch": _train(copy.deepcopy(model), tokens, size.steps)}
 
-    print(report, "\n\nstep  PyTorch loss  Triton loss")
-    pairs = list(zip(native_losses, losses, strict=True))
-    for step, (native, ours) in enumerate(pairs, 1):
-        print(f"{step:>4}  {native:>12.6f}  {ours:>11.6f}")
+    with use_open_triton(device=device) as report:
+        runs["block"] = _train(copy.deepcopy(model), tokens, size.steps)
+    print(f"In a block, `with use_open_triton():`\n\n{report}\n", flush=True)
     if not report.hits:
-        print("\nNo Triton kernel ran, so there is nothing to compare.")
+        print("No Triton kernel ran, so there is nothing to compare.")
         return 0
-    differences = [abs(ours - native) / native for native, ours in pairs]
-    agree = all(difference <= size.tolerance for difference in differences)
-    print(
-        f"\nThe losses {'agree' if agree else 'DISAGREE'}: the largest relative difference is {max(differences):.1e}."
-    )
+
+    with use_open_triton(device=device):  # for the loss and the optimizer, which are outside the model
+        runs["compile"] = _train(compile(model), tokens, size.steps)
+    print(f"After `compile(model)`:\n\n{explain(model)}\n")
+
+    _print_losses(runs)
+    native = runs["PyTorch"].losses
+    gaps = [
+        abs(loss / expected - 1) for run in runs.values() for loss, expected in zip(run.losses, native, strict=True)
+    ]
+    agree = all(gap <= size.tolerance for gap in gaps)
+    print(f"\nThe losses {'agree' if agree else 'DISAGREE'}: the largest relative difference is {max(gaps):.1e}.")
     if interpreted:
         print("There is no GPU here, so no speed-up to show: the interpreter is for checking.")
     else:
-        times = f"{native_seconds * 1e3:.1f} ms on PyTorch and {seconds * 1e3:.1f} ms on Triton"
-        print(f"A step takes {times}: a speed-up of {native_seconds / seconds:.2f}x.")
+        _print_times(runs)
     return 0 if agree else 1
