@@ -45,5 +45,5 @@ benchmark: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[test,benchmark,lint]"
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[test,benchmark,recipes,lint]"
 	touch $@
