@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -41,6 +42,9 @@ class _LiveCounter(Counter[Any]):
                     self._seen[outcome] = total
 
     def __missing__(self, name: object) -> int:
+        if isinstance(name, tuple) and name:
+            overloads = counted_under(name[0])
+            return 0 if name[0] in overloads else sum(self.get((overload, *name[1:]), 0) for overload in overloads)
         return sum(self.get(overload, 0) for overload in counted_under(name))
 
     def __repr__(self) -> str:
@@ -89,7 +93,7 @@ class Report:
 
     @property
     def fallbacks(self) -> Counter[tuple[str, str]]:
-        """Calls left to PyTorch, by (overload, reason)."""
+        """Calls of our ops that were left to PyTorch, by (overload, reason). A common name can stand for the first."""
         return self._counter(tuple)
 
     @property
@@ -109,7 +113,7 @@ class Report:
 
     def __repr__(self) -> str:
         hits, fallbacks = dict(self.hits), dict(self.fallbacks)
-        rows = [("op", "Triton", "PyTorch", "reason")]
+        rows = [("op", "served", "fallbacks", "reason")]
         for overload in sorted({*hits, *(overload for overload, _ in fallbacks)}):
             reasons = {reason: calls for (name, reason), calls in sorted(fallbacks.items()) if name == overload}
             why = ", ".join(f"{reason} ({calls})" for reason, calls in reasons.items())
@@ -118,3 +122,13 @@ class Report:
         name, ours, native = (max(len(row[column]) for row in rows) for column in range(3))
         lines = [f"{row[0]:<{name}}  {row[1]:>{ours}}  {row[2]:>{native}}  {row[3]}".rstrip() for row in rows]
         return "\n".join([*lines, *map(str, filter(None, (self._note, self._findings)))])
+
+
+def as_json(report: Report) -> dict[str, Any]:
+    fallbacks = sorted(report.fallbacks.items())
+    return {
+        "hits": dict(sorted(report.hits.items())),
+        "fallbacks": [{"op": overload, "reason": reason, "calls": calls} for (overload, reason), calls in fallbacks],
+        "mismatches": [dataclasses.asdict(mismatch) for mismatch in report.mismatches],
+        "note": report._note or None,
+    }

@@ -2,10 +2,18 @@
 
 import difflib
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 Names = str | Iterable[str] | None
+
+_NAMESPACES = re.compile(r"^((torch|ops|aten|nn|functional|f|tensor|linalg|special|xpu_extension)(\.|::))+")
+_BETWEEN_WORDS = re.compile(r"(?<=[a-z0-9])[-_\s]+(?=[a-z0-9])")
+"""A leading or a trailing underscore stays, since it names another op."""
+_OF_A_MODULE = re.compile(r"([123]d|loss)$")
+"""As in `BatchNorm2d` and `CrossEntropyLoss`."""
+_SYNONYMS = {"upsample": "interpolate", "concat": "cat", "concatenate": "cat"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +43,28 @@ def _overloads_by_name() -> dict[str, frozenset[str]]:
     return table
 
 
+@functools.cache
+def _names_by_spelling() -> dict[str, str]:
+    return {_spelling(name): name for name in _overloads_by_name()}
+
+
+def _spelling(name: str) -> str:
+    """What is the same in all the ways that people write a name."""
+    return _BETWEEN_WORDS.sub("", _NAMESPACES.sub("", name.strip().lower()).removesuffix(".default"))
+
+
+def registered_name(typed: str) -> str | None:
+    """The one of `registered_ops()` that is meant, as "layer_norm" is by "nn.LayerNorm"."""
+    if typed in _overloads_by_name():
+        return typed
+    known, spelling = _names_by_spelling(), _spelling(typed)
+    return known.get(spelling) or known.get(_OF_A_MODULE.sub("", spelling)) or _SYNONYMS.get(spelling)
+
+
 def forget_names() -> None:
     """After the registry has changed."""
     _overloads_by_name.cache_clear()
+    _names_by_spelling.cache_clear()
 
 
 @functools.cache
@@ -53,16 +80,18 @@ def registered_ops() -> list[str]:
 
 
 def counted_under(name: object) -> list[str]:
-    """The forward overloads whose hits make up those of `name`."""
+    """The overloads whose calls make up those of `name`: a common name's forward ones, or else the one so named."""
     from ..ops import OPS
 
-    return [op.overload for op in OPS.values() if name in op.names and not op.backward]
+    if not isinstance(name, str) or (meant := registered_name(name)) is None:
+        return []
+    return [op.overload for op in OPS.values() if meant in op.names and not op.backward] or [meant]
 
 
 def select(include: Names, exclude: Names) -> Selection:
     """A call of a standalone op asks for its kernel, so `include` need not name it."""
     included = None if include is None else _resolve(include, "include") | _standalone_overloads()
-    excluded = frozenset() if exclude is None else _resolve(exclude, "exclude")
+    excluded = frozenset() if exclude is None else _resolve(exclude, "exclude", may_be_blank=True)
     return Selection(excluded, inverted=True) if included is None else Selection(included - excluded)
 
 
@@ -75,16 +104,27 @@ def nearest(name: str, names: Iterable[str]) -> str:
     return ", ".join(difflib.get_close_matches(name, names) or difflib.get_close_matches(name, names, cutoff=0))
 
 
-def _resolve(names: str | Iterable[str], argument: str) -> frozenset[str]:
+def _split_names(text: str) -> list[str]:
+    """Commas part a list, and so do spaces, unless the words make one name. Quotes and brackets mean nothing."""
+    items = [item.strip() for item in re.sub(r"""['"`()\[\]{}]""", "", text).replace(";", ",").split(",")]
+    return [name for item in items for name in ([item] if registered_name(item) else item.split())]
+
+
+def _resolve(names: str | Iterable[str], argument: str, may_be_blank: bool = False) -> frozenset[str]:
     table = _overloads_by_name()
     overloads: frozenset[str] = frozenset()
-    for name in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
-        if not isinstance(name, str):
-            raise TypeError(f"{argument} takes op names such as 'add' or 'add.Tensor', not {name!r}")
-        if (plain := plain_name(name)) not in table:
-            raise ValueError(
-                f"{argument}: unknown op {name!r}. Nearest: {nearest(plain, table)}. "
-                "See xpu_extension.registered_ops()."
-            )
-        overloads |= table[plain]
+    texts = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for text in texts:
+        if not isinstance(text, str):
+            raise TypeError(f"{argument} takes op names as text, such as 'add' or 'add.Tensor', not {text!r}")
+        for typed in [text] if text in table else _split_names(text):
+            if (name := registered_name(typed)) is None:
+                known = _names_by_spelling()
+                similar = ", ".join(known[spelling] for spelling in nearest(_spelling(typed), known).split(", "))
+                raise ValueError(
+                    f"{argument}: unknown op {typed!r}. Nearest: {similar}. See xpu_extension.registered_ops()."
+                )
+            overloads |= table[name]
+    if texts and not overloads and not may_be_blank:
+        raise ValueError(f"{argument}: {names!r} names no op")
     return overloads

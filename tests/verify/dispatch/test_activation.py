@@ -157,7 +157,7 @@ def test_include_and_exclude(options, served, block, device):
 
 
 @pytest.mark.parametrize("option", ["include", "exclude"])
-@pytest.mark.parametrize(("name", "nearest"), [("layernorm", "layer_norm"), ("add.tensor", ADD)])
+@pytest.mark.parametrize(("name", "nearest"), [("layernrom", "layer_norm"), ("add.tenser", ADD)])
 def test_an_unknown_name_raises_with_the_nearest(option, name, nearest, block, enable):
     with pytest.raises(ValueError, match=nearest), block(**{option: [name]}):
         pass

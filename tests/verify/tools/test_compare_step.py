@@ -77,7 +77,7 @@ def test_an_error_in_the_step_leaves_no_block_open(compare):
         ({"step": torch.ones(1)}, TypeError, "plain function"),
         ({"step": lambda: (yield)}, TypeError, "plain function"),
         ({"repeats": 0}, ValueError, "positive integer"),
-        ({"include": "layernorm"}, ValueError, "Nearest: layer_norm"),
+        ({"include": "layernrom"}, ValueError, "Nearest: layer_norm"),
         ({"device": "gpu"}, ValueError, "device must be"),
     ],
 )

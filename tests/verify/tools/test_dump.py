@@ -91,7 +91,7 @@ def test_a_plain_function_is_refused(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("op", "options", "message"),
     [
-        ("layernorm", [], "unknown op 'layernorm'. Nearest: layer_norm"),
+        ("layernrom", [], "unknown op 'layernrom'. Nearest: layer_norm"),
         ("add", ["--target", "sm_1"], "unknown target 'sm_1'.*gfx942"),
         ("add", ["--shape", "4x0"], "positive sizes"),
         ("add", ["--shape", "9" * 30], "cannot plan add"),
