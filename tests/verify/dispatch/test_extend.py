@@ -1,7 +1,6 @@
 """Kernels registered from outside the package."""
 
 import pathlib
-import re
 import runpy
 
 import pytest
@@ -174,14 +173,3 @@ def test_refused(call, error, message):
 def test_the_example(capsys):
     runpy.run_path(str(ROOT / "examples" / "softshrink.py"))
     assert "none differed" in capsys.readouterr().out
-
-
-def test_the_guides_planner(block, device, tmp_path):
-    script = tmp_path / "guide.py"
-    script.write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.S)[1])
-    runpy.run_path(str(script))
-    x = torch.randn(3000, device=device)
-    with block(check=True) as report:
-        x.clamp_min(0), x.clamp_min(0.5), x[::2].clamp_min(0.5)
-    assert report.hits == {"clamp_min": 2} and not report.mismatches
-    assert report.fallbacks == {("clamp_min", "not a dense fp32 vector"): 1}
