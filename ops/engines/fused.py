@@ -167,12 +167,15 @@ def fused_linear(
     count: tl.tensor,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
+    WHOLE_VECTORS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """A map on a single row. As in pointwise_linear, only the last program takes a mask."""
+    """A map on a single row. A mask that may cut a vector is for the last program alone, in a copy of the body."""
     start = tl.program_id(0).to(INDEX) * BLOCK
     index = start + tl.arange(0, BLOCK)
-    if start + BLOCK <= count:
+    if WHOLE_VECTORS:
+        _run_linear(pointers, numbers, layouts, index, index < count, BODY)
+    elif start + BLOCK <= count:
         _run_linear(pointers, numbers, layouts, index, tl.full((1,), 1, tl.int1), BODY)
     else:
         _run_linear(pointers, numbers, layouts, index, index < count, BODY)
@@ -223,7 +226,8 @@ def row_tile(width: int, is_fast: bool, is_heavy: bool) -> RowTile:
     if not is_fast:
         columns = next(columns for columns in (16, 256, MAX_SPLITS, MAX_WIDTH) if columns >= width)
         return RowTile(max(4096 // columns, 4 if columns <= MAX_SPLITS else 1), columns, 256)
-    columns, per_thread = power_of_two(width), 8 if is_heavy else 16
+    # Short rows that hold no whole vectors take a load and a shuffle for each element.
+    columns, per_thread = power_of_two(width), 4 if width < 32 and width % 4 else 8 if is_heavy else 16
     # Sums within one warp need no barrier. Short rows fit in one anyway.
     threads = min(512, max(128 if is_heavy or columns < 512 else 32, columns // per_thread))
     return RowTile(max(1, threads * per_thread // columns), columns, threads)

@@ -20,7 +20,7 @@ from . import scalars
 from .access import Access
 from .grouping import Group
 from .ir import Buffer, Expression, Kind, Loop
-from .tiling import COLUMN, ROW, Tiling
+from .tiling import BATCH, COLUMN, ROW, Tiling
 
 _BLOCK = 1024
 _NO_AXIS = 3
@@ -68,6 +68,9 @@ class Body:
         self._results: dict[Loop, str] = {}
         self._checks: dict[str, None] = {}
         self._terms = [loop for loop in group.accesses if loop.partials]
+        rows = min(tiling.tile.rows, tiling.counts[ROW]) if tiling.tile else 1
+        self._repeats_columns = tiling.form == "row" and tiling.fast == COLUMN and rows > 1
+        """Triton would spread a tile's one row of weights over all threads, and hand it on through barriers."""
 
         # Loads come first, so that all are under way before the first reduction waits for them.
         for part, access in group.loads:
@@ -76,7 +79,8 @@ class Body:
         writes = [self._write(loop) for loop in group.accesses if loop.target.data in stored and not loop.partials]
         terms = "".join([f"{self._result(loop)}, " for loop in self._terms])
         # Another thread may still have to read what this one overwrites, unless the element has no other use.
-        overwrites = any([buffer.storage and not group.producers[buffer].target.lookups for buffer in group.writes])
+        read = {buffer.root for buffer in group.reads}
+        overwrites = any([one.root in read and not group.producers[one].target.lookups for one in group.writes])
         overwrites &= len(writes) + len(self._checks) > 1 or tiling.tile is not None
         lines = [f"{name} = {text}" for text, name in self._names.items()] + ["tl.debug_barrier()"] * overwrites
         lines += [*writes, *self._checks, *[f"return ({terms})"] * bool(terms)]
@@ -99,7 +103,10 @@ class Body:
             plan.uses_atomics()
         if tiling.tile is None:
             block = plan.device.coarsened(_BLOCK, 1, lambda side: cdiv(count, side))
-            plan.launch(fused.fused_linear, cdiv(count, block), count=integer(count), BLOCK=block, **common)
+            # The layouts' kinds tell this already, so it takes no further kernel.
+            is_whole = any([len(dims) > 1 and dims[0][0] % 8 == 0 for *_, dims in self._layouts])
+            common |= dict(count=integer(count, 8 if is_whole else 1), BLOCK=block, WHOLE_VECTORS=is_whole)
+            plan.launch(fused.fused_linear, cdiv(count, block), **common)
             return
         (batches, rows, columns), tile = tiling.counts, tiling.tile
         in_vectors = tiling.fast == ROW or tiling.form == "map"
@@ -200,6 +207,8 @@ class Body:
         if self._terms and not arguments and ROW not in self._axes[place]:
             name = self._line(f"fixed[{self._fixed.setdefault((part.data, access), len(self._fixed))}]", place)
         else:
+            if self._repeats_columns and self._axes[place] - {BATCH} == {COLUMN}:
+                place = self._line(f"only_where({place}, {self._live([ROW])})", place, axes=[ROW])
             name = self._line(f"load({self._pointer(part.data, access)}, {place})", place)
         return self._converted(name, part.dtype, _held(part.dtype))
 

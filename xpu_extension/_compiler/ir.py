@@ -177,8 +177,8 @@ class Extern:
     """An op that stays whole: a call of the dispatcher, or the launches of one of our planners."""
 
     node: Node
-    emit: Callable[[Plan, Bind], Any]
-    """Adds it to the plan, and returns a tensor for each of `writes`."""
+    emit: Callable[[Plan, Bind], Any] | None
+    """Adds it to the plan, and returns a tensor for each of `writes`. None only waits for the parts of one buffer."""
     reads: list[Buffer]
     writes: list[Buffer]
     order: int

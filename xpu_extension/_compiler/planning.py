@@ -208,6 +208,8 @@ def _plan(
     owners: list[tuple[Node, ...]] = []
     for node in nodes:
         if isinstance(node, Extern):
+            if node.emit is None:
+                continue
             writer.tensors |= zip(node.writes, node.emit(writer.plan, writer.bind), strict=False)
             origins = [node.node]
             planned.whole[str(node.node.target), "on our own kernel" if node.served else "left to PyTorch"] += 1

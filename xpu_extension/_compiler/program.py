@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -14,7 +15,17 @@ from ..ops.core.plan import contiguous_strides
 from ..ops.engines.fused import MAX_WIDTH, Reduction
 from . import scalars
 from .access import Access, common_sizes, compose, in_order, ranked, strided, strides_of
-from .ir import Buffer, Expression, Kind, Loop, Step, Value, View, apply, cast, load, number
+from .ir import Buffer, Expression, Extern, Kind, Loop, Step, Value, View, apply, cast, load, number
+
+
+MOST_LOADS_IN_A_CONCATENATION = 12
+"""In one loop every element takes the instructions of all pieces. A loop for each piece may take a launch each."""
+
+
+class Concatenation(NamedTuple):
+    pieces: Sequence[Value]
+    dim: int
+    shape: tuple[int, ...]
 
 
 def loads_of(expression: Expression) -> list[Expression]:
@@ -51,6 +62,15 @@ def natural_layout(value: Value) -> Access:
     return ranked(largest.access) if largest and largest.access else in_order(value.numel)
 
 
+def short_run(value: Value, dims: Sequence[int]) -> int | None:
+    """The fastest dimension, if it is a short one of these and the next is none, as in a channels_last group norm."""
+    strides = strides_of(natural_layout(value), value.shape)
+    order = sorted([dim for dim, size in enumerate(value.shape) if size > 1], key=(strides or value.shape).__getitem__)
+    if not strides or len(order) < 3 or math.prod([value.shape[dim] for dim in dims]) <= MAX_WIDTH:
+        return None
+    return order[0] if order[0] in dims and order[1] not in dims and value.shape[order[0]] <= 128 else None
+
+
 def lies_as(access: Access | None, shape: Sequence[int], strides: Sequence[int]) -> bool:
     return access is not None and access.dims == strided(shape, strides).dims
 
@@ -61,6 +81,7 @@ class Program:
         self.node: Node | None = None
         """The one that is being lowered."""
         self.orders = itertools.count()
+        self.concatenations: dict[Expression, Concatenation] = {}
         self._copies: dict[tuple[Expression, Access], Value] = {}
 
     def loop(self, value: Expression, target: Expression, count: int) -> Loop:
@@ -73,8 +94,24 @@ class Program:
         strides = strides_of(layout, value.shape) if strides is None else tuple(strides)
         shape = (value.numel,) if strides is None else value.shape
         target = load(Buffer(value.dtype, shape, (1,) if strides is None else strides, self.node), layout)
+        joined = self.concatenations.get(value.expression)
+        if joined and joined.shape == shape and len(loads_of(value.expression)) > MOST_LOADS_IN_A_CONCATENATION:
+            return Value(load(self._stored_in_pieces(joined, target.data), layout), shape)
         self.loop(value.expression, target, value.numel)
         return Value(target, value.shape)
+
+    def _stored_in_pieces(self, joined: Concatenation, memory: Buffer) -> Buffer:
+        def another_name() -> Buffer:
+            return Buffer(memory.dtype, memory.shape, memory.strides, self.node, storage=memory)
+
+        offset, parts, whole = 0, [another_name() for _ in joined.pieces], another_name()
+        for piece, part in zip(joined.pieces, parts, strict=True):
+            target = load(part, strided(piece.shape, memory.strides, offset))
+            self.loop(cast(piece.expression, memory.dtype), target, piece.numel)
+            offset += piece.shape[joined.dim] * memory.strides[joined.dim]
+        assert self.node
+        self.steps.append(Extern(self.node, None, parts, [whole], next(self.orders)))
+        return whole
 
     def contiguous(self, value: Value) -> Value:
         return self.laid_out(value, contiguous_strides(value.shape))
@@ -150,10 +187,20 @@ class Program:
                 Value(apply(scalars.plus, dtype, mean.expression, residue), mean.shape),
                 Value(apply(scalars.less_residue, dtype, *parts), mean.shape),
             )
+        if (run := short_run(value, dims)) is not None:
+            return self._moments_by_channel(value, dims, run)
         loop, shape = self._reduction(value, dims, Reduction.MOMENTS, False)
         loop.spread = Buffer(dtype, shape, contiguous_strides(shape), self.node)
         mean, spread = [Value(load(buffer, in_order(math.prod(shape))), shape) for buffer in loop.writes]
         return mean, spread
+
+    def _moments_by_channel(self, value: Value, dims: Sequence[int], channel: int) -> tuple[Value, Value]:
+        """With that dimension reduced last, the large pass reads whole vectors."""
+        means, spreads = self.moments(value, [dim for dim in dims if dim != channel])
+        mean, between = self.moments(means, [channel])
+        scaled = apply(scalars.times, mean.dtype, between.expression, number(value.numel // means.numel, mean.dtype))
+        within = self.reduced(spreads, [channel], Reduction.SUM).expression
+        return mean, Value(apply(scalars.plus, mean.dtype, within, scaled), mean.shape)
 
     def _mean(self, value: Value, dims: Sequence[int]) -> Value:
         total = self.reduced(value, dims, Reduction.SUM)

@@ -49,6 +49,21 @@ def messages(x, weight, source, target):
     return torch.zeros_like(x).index_add(0, target, x.index_select(0, source) * weight[:, None])
 
 
+def packed_attention_inputs(packed, cos, sin):
+    def rotated(x):
+        first, second = F.rms_norm(x, x.shape[-1:]).chunk(2, -1)
+        return torch.cat([first * cos + second * sin, second * cos - first * sin], -1)
+
+    query, key, value = packed.unbind(1)
+    return rotated(query), rotated(key), value * 2
+
+
+def grouped_channels(x):
+    groups = x.permute(0, 2, 1).unflatten(1, (2, -1))
+    variance, mean = torch.var_mean(groups, (2, 3), correction=0, keepdim=True)
+    return (groups - mean) * (variance + 1e-5).rsqrt()
+
+
 def _residual_norm_inputs(new, rows, width):
     return new(rows, width, dtype=HALF), new(rows, width, dtype=HALF), new(width, dtype=HALF)
 
@@ -97,6 +112,20 @@ BLOCKS = [
         (6, 20, 8),
         (100_000, 1_000_000, 64),
         [["map", "indirect"], ["map", "indirect"]],
+    ),
+    Block(
+        packed_attention_inputs,
+        lambda new, n, h, d: (new(n, 3, h, 2 * d), new(n, 1, d).detach(), new(n, 1, d).detach()),
+        (5, 2, 8),
+        (8192, 12, 32),
+        [["row"], ["row", "map"]],
+    ),
+    Block(
+        grouped_channels,
+        lambda new, n, pixels, c: [new(n, pixels, c).detach() + 3],
+        (2, 1700, 10),
+        (8, 4096, 40),
+        [["column", "row", "map"]],
     ),
 ]
 BY_NAME = {block.function.__name__: block for block in BLOCKS}

@@ -15,11 +15,12 @@ from ...ops import OPS
 from ...ops.core.dtypes import compute_type
 from ...ops.core.exact import exact
 from ...ops.core.plan import TYPE_NAMES, Decline, Device, Number, Operand, Tensor, contiguous_strides
+from ...ops.engines.fused import MAX_WIDTH
 from ...ops.engines.pointwise import pointwise_linear
 from .. import scalars
 from ..access import Access, in_order, strides_of
 from ..ir import Expression, Function, Kind, Value, apply, cast, number
-from ..program import Program, natural_layout
+from ..program import Program, natural_layout, short_run
 from .planners import builtin, trial
 from .rules import Context, lowers
 
@@ -96,6 +97,21 @@ def _read_alike(program: Program, arguments: Sequence[Any], shape: tuple[int, ..
     return tuple([along_it(one) if any([one is other for other in repeated]) else one for one in arguments])
 
 
+def _by_channel(program: Program, arguments: Sequence[Any], shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """With each value for a few neighbouring channels stored once for each of them, so that it is read in vectors."""
+    whole = next((one for one in arguments if type(one) is Value and one.shape == shape), None)
+
+    def spread(value: Value) -> Value:
+        if not whole or len(value.shape) != len(shape) or value.numel * MAX_WIDTH >= whole.numel:
+            return value
+        if (run := short_run(whole, [dim for dim, size in enumerate(value.shape) if size == 1])) is None:
+            return value
+        wider = (*value.shape[:run], shape[run], *value.shape[run + 1 :])
+        return program.contiguous(Value(program.broadcast(value, wider), wider))
+
+    return tuple([spread(one) if type(one) is Value else one for one in arguments])
+
+
 @lowers(*_MAPS, *_ON_TENSORS)
 def pointwise(context: Context, *arguments: Any) -> Value | None:
     op = _ON_TENSORS.get(context.op, context.op)
@@ -108,7 +124,7 @@ def pointwise(context: Context, *arguments: Any) -> Value | None:
     if recipe is None:
         return None
     program, shape = context.program, context.shape
-    arguments = _read_alike(program, arguments, shape)
+    arguments = _by_channel(program, _read_alike(program, arguments, shape), shape)
     parts = [number(*one) if type(one) is tuple else program.broadcast(arguments[one], shape) for one in recipe[1]]
     return Value(Expression(Kind.APPLY, context.dtype, recipe[0], tuple(parts), origin=program.node), shape)
 

@@ -12,7 +12,7 @@ from ...ops.core.plan import contiguous_strides
 from .. import scalars
 from ..access import strided, strides_of, widened
 from ..ir import Expression, Kind, Value, apply, cast, load, number
-from ..program import Program
+from ..program import Concatenation, Program
 from .maps import constant, position
 from .rules import Context, lowers
 
@@ -99,6 +99,7 @@ def cat(context: Context, pieces: Sequence[Value], dim: int) -> Value | None:
     )
     for piece in pieces[1:]:
         value, before = _overlaid(context, value.expression, piece, dim, before), before + piece.shape[dim]
+    context.program.concatenations[value.expression] = Concatenation(pieces, dim, context.shape)
     return value
 
 
