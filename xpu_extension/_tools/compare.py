@@ -12,7 +12,7 @@ from .._launchers.shortcuts import SHORTCUTS
 from .._runtime.backend import Unavailable, choose_backend, device_type
 from .._runtime.report import Report
 from .._runtime.selection import Names
-from .comparison import Comparison, OpComparison
+from .comparison import Comparison, OpComparison, Unserved
 from .profiling import Profile, clock, profile_step
 
 WARM_UPS = 2
@@ -73,12 +73,7 @@ def compare(
 
 def _by_op(native: Profile, ours: Profile, report: Report) -> tuple[dict[str, OpComparison], dict[str, float]]:
     rows = _row_names(report, native)
-    calls: Counter[str] = Counter()
-    fallbacks: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for overload, count in report.hits.items():
-        calls[rows[_profiled_as(overload)]] += count
-    for (overload, reason), count in report.fallbacks.items():
-        fallbacks[rows[_profiled_as(overload)]][reason] += count
+    calls, fallbacks = _counts_by_row(report, rows)
     (native_ms, _), (triton_ms, uncovered) = _attribute(native, rows), _attribute(ours, rows)
     ops = {
         row: OpComparison(calls[row], native_ms[row], triton_ms[row], dict(fallbacks[row]))
@@ -87,9 +82,36 @@ def _by_op(native: Profile, ours: Profile, report: Report) -> tuple[dict[str, Op
     return ops, {name: ms for name, ms in sorted(uncovered.items(), key=lambda item: -item[1]) if ms > 0}
 
 
-def _profiled_as(overload: str) -> str:
+def unserved_ops(profile: Profile, report: Report) -> list[Unserved]:
+    """Of a step with the overrides on, the costliest first: the ops that we lack, and those that only fell back."""
     from ..ops import OPS
 
+    # PyTorch's kernel does the work of a padded matrix product too.
+    screened = {_profiled_as(overload) for overload, op in OPS.items() if op.screen}
+    rows = _row_names(report, profile)
+    calls, fallbacks = _counts_by_row(report, rows)
+    by_row, rest = _attribute(profile, {name: row for name, row in rows.items() if name not in screened})
+    found = [Unserved(name, ms) for name, ms in rest.items() if not name.startswith("xpu_extension::")]
+    found += [Unserved(row, by_row[row], ", ".join(reasons)) for row, reasons in fallbacks.items() if not calls[row]]
+    return sorted([one for one in found if one.ms > 0], key=lambda one: -one.ms)
+
+
+def _counts_by_row(report: Report, rows: dict[str, str]) -> tuple[Counter[str], dict[str, Counter[str]]]:
+    calls: Counter[str] = Counter()
+    fallbacks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for overload, count in report.hits.items():
+        calls[rows[_profiled_as(overload)]] += count
+    for (overload, reason), count in report.fallbacks.items():
+        fallbacks[rows[_profiled_as(overload)]][reason] += count
+    return calls, fallbacks
+
+
+def _profiled_as(overload: str) -> str:
+    """A report also counts what is no op, such as compiled graphs. The profiler has no name for those."""
+    from ..ops import OPS
+
+    if overload not in OPS:
+        return overload
     return f"{OPS[overload].namespace}::{overload.partition('.')[0]}"
 
 
@@ -98,7 +120,8 @@ def _row_names(report: Report, native: Profile) -> dict[str, str]:
     from ..ops import OPS
 
     common = {overload: (*op.names, overload)[0] for overload, op in OPS.items()}
-    called = {common[overload] for overload in (*report.hits, *(overload for overload, _ in report.fallbacks))}
+    counted = {*report.hits, *(overload for overload, _ in report.fallbacks)}
+    called = {common[overload] for overload in counted if overload in OPS}
     with_forward = {common[overload] for overload, op in OPS.items() if not op.backward}
     labels = {name: name if name in with_forward else f"{name} backward" for name in called}
     # Where two ops share kernels the profiler cannot tell them apart, so one row has both.
@@ -113,7 +136,7 @@ def _row_names(report: Report, native: Profile) -> dict[str, str]:
             rows[f"aten::{shortcut.composite}"] = labels[common[shortcut.overload]]
     if "cross_entropy" in called:
         rows.update(dict.fromkeys(_CROSS_ENTROPY_PARTS, labels["cross_entropy"]))
-    return rows
+    return rows | {name: name for name in counted if name not in OPS}
 
 
 def _attribute(profile: Profile, rows: dict[str, str]) -> tuple[dict[str, float], dict[str, float]]:

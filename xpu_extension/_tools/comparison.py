@@ -17,6 +17,16 @@ class OpComparison(NamedTuple):
     """Calls left to PyTorch, by reason."""
 
 
+@dataclass(frozen=True)
+class Unserved:
+    """An op that ran on PyTorch's kernel."""
+
+    op: str
+    ms: float
+    reason: str = ""
+    """Why, if we have a kernel for it."""
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """One step, with and without the overrides. Printing it gives a table."""
@@ -43,10 +53,10 @@ class Comparison:
         lines = [
             f"Wall time of a step: {wall}" + ("" if self.device == "cpu" else f", a speed-up of {self.speedup:.2f}x")
         ]
-        lines += ["", *_table(self._op_rows())]
+        lines += ["", *table(self._op_rows())]
         if self.uncovered:
             costliest = [(name, f"{ms:.3f}", "") for name, ms in self.uncovered.items()][:UNCOVERED_SHOWN]
-            lines += ["", *_table([("costliest ops not covered", "device ms", ""), *costliest])]
+            lines += ["", *table([("costliest ops not covered", "device ms", ""), *costliest])]
         lines += ["", f"The step ran {self.runs} times, half of them each way. The tables are for one step."]
         if not any(op.calls for op in self.ops.values()):
             lines.append(
@@ -72,7 +82,7 @@ class Comparison:
         return [*rows, row("everything else", "", native, triton), total]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Each row is a name, figures and a remark."""
     first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [

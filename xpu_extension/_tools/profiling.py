@@ -1,7 +1,8 @@
 """Where one step spends its device time, from PyTorch's profiler."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -31,14 +32,25 @@ def clock(device_type: str) -> float:
 
 
 def profile_step(step: Callable[[], object], device_type: str, shapes: bool = False) -> Profile:
-    """Runs the step once. On the CPU the times are the host's."""
+    """Runs the step once."""
+    with profiling(device_type, shapes) as result:
+        step()
+    return result()
+
+
+@contextlib.contextmanager
+def profiling(device_type: str, shapes: bool = False) -> Iterator[Callable[[], Profile]]:
+    """Gives a function to call after the block. On the CPU the times are the host's."""
     on_host = device_type == "cpu"
     kind = device_type.upper() if hasattr(ProfilerActivity, device_type.upper()) else "PrivateUse1"
     clock(device_type)
     activities = [ProfilerActivity.CPU, *([] if on_host else [getattr(ProfilerActivity, kind)])]
     with profile(activities=activities, record_shapes=shapes, acc_events=True) as profiler:
-        step()
+        yield lambda: _summary(profiler, on_host)
         clock(device_type)
+
+
+def _summary(profiler: Any, on_host: bool) -> Profile:
     total, calls = 0.0, []
     for event in profiler.events():
         ms = (event.self_cpu_time_total if on_host else event.self_device_time_total) / 1e3

@@ -60,6 +60,13 @@ def test_an_op_has_one_row_whatever_each_side_calls_it(row, compare, device):
     assert [name for name in result.ops if any(part in name for part in ("norm", "softmax", "entropy"))] == [row]
 
 
+def test_what_a_report_counts_besides_ops_has_a_row(compare, device):
+    model = torch.nn.Sequential(torch.nn.Embedding(8, 4), torch.nn.Linear(4, 8)).to(device)
+    xpu_extension.fuse(model, defer_logits=True)
+    tokens = torch.arange(8, device=device)
+    assert compare(lambda: model(tokens)).ops["deferred_logits"].calls == 1
+
+
 def test_a_step_that_runs_nothing_says_so(compare):
     result = compare(lambda: None)
     assert not result.ops and "No call ran on Triton" in str(result)
