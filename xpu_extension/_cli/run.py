@@ -5,28 +5,43 @@ Its arguments, streams and exit status pass through. The report goes to stderr w
 
 import argparse
 import atexit
-import contextlib
+import dataclasses
 import os
-import sys
-import warnings
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from .._compat.torch_startup import defer_until_cuda_starts, defer_until_device_starts
-from .._dispatch.api import disable, enable
+from .._compat.torch_startup import defer_until_cuda_starts
 from .._runtime.backend import device_type
-from .._runtime.report import Report
-from .._runtime.selection import select
-from . import children, script
+from .._runtime.selection import registered_name, select
+from . import children, report_file, script
+from .process import Run, Settings, own_rank
 
 _ENABLE_OPTIONS = "include", "exclude", "device", "strict", "check", "background"
 
 
+class _Ops(argparse.Action):
+    """Adds to a list of ops, and notes that it was the last to be given."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, options: argparse.Namespace, text: Any, flag: Any = None
+    ) -> None:
+        setattr(options, self.dest, [*(getattr(options, self.dest) or []), text])
+        options.last_list = parser, flag, text
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "%(prog)s [options] (SCRIPT | COMMAND | -m MODULE) [ARGUMENT ...]"
+    parser.set_defaults(mode="block", last_list=None)
+    modes = parser.add_mutually_exclusive_group()
+    for mode in "fuse", "compile":
+        purpose = f"also {mode} the program's outermost models"
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, default="block", help=purpose)
+    parser.add_argument("--compare", action="store_true", help="time some steps natively and some our way")
+    parser.add_argument("--report", metavar="FILE", help="also write the report, and any verdict, as JSON")
     for flag, purpose in ("--include", "serve only these ops"), ("--exclude", "leave these ops to PyTorch"):
-        parser.add_argument(flag, action="extend", type=_names, metavar="OP,...", help=purpose)
+        parser.add_argument(flag, action=_Ops, metavar="OP,...", help=purpose)
     parser.add_argument("--device", help="the type of device to serve; cpu uses Triton's interpreter")
     parser.add_argument("--strict", action="store_true", help="raise an error when a valid call is unsupported")
     parser.add_argument("--check", action="store_true", help="also run each served call natively, and compare")
@@ -36,96 +51,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it is its own")
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
-
-
 def main(options: argparse.Namespace) -> int:
+    while _continues_a_list(options):
+        parser, flag, _ = options.last_list
+        parser.parse_args([flag, *options.program], options)
     words = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if not words:
-        options.error("name a script, or a module after -m")
-    try:
-        program = script.find_module(words[0]) if options.module else script.find_script(words[0])
-    except OSError as error:
-        options.error(f"can't open file {words[0]!r}: {error.strerror}")
+    if options.compare and options.check:
+        options.error("--check runs each call twice, so --compare could not time it. Use one at a time.")
     try:
         select(options.include, options.exclude)
         device = device_type(options.device)
-    except ValueError as error:
+        report = None if options.report is None else str(report_file.check(options.report))
+    except (ValueError, OSError) as error:
         options.error(str(error))
-    if _Run.inherited is not None:
-        _Run.inherited.cancel()
-    run = _Run({name: getattr(options, name) for name in _ENABLE_OPTIONS}, options.quiet)
-    if device in (None, "cuda") and defer_until_cuda_starts(run.start):
-        served = "cuda"
-    else:
+    if not words:
+        options.error("name a script, or a module after -m")
+    command = None if options.module else _command(words[0])
+    try:
+        program = command or (script.find_module if options.module else script.find_script)(words[0])
+    except OSError as error:
+        options.error(f"can't open file {words[0]!r}: {error.strerror}")
+    if report and not own_rank():
+        report_file.clear(Path(report))
+    if Run.inherited is not None:
+        Run.inherited.cancel()
+
+    waits = device in (None, "cuda") and defer_until_cuda_starts(lambda: run.start())
+    served = "cuda" if waits else device or str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    enable_options = {name: getattr(options, name) for name in _ENABLE_OPTIONS}
+    settings = Settings(enable_options, served, options.quiet, options.mode, options.compare, report)
+    run = Run(settings, is_launcher=command is not None)
+    if not waits:
         run.start()
-        served = device or str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     # Exit handlers run last to first, after the program's threads have ended.
-    atexit.register(children.pass_on({"options": run.options, "quiet": options.quiet, "served": served}))
-    atexit.register(run.print_report)
+    atexit.register(children.pass_on(dataclasses.asdict(settings)))
+    atexit.register(run.finish)
     script.become(program, words[1:])
     return 0
 
 
-def join_parent() -> None:
-    """Called in a process that the program started, at the end of its import of PyTorch."""
-    if _Run.inherited is not None or (settings := children.inherited()) is None:
-        return
-    run = _Run.inherited = _ChildRun(settings["options"], settings["quiet"])
-    atexit.register(run.print_report)
-    # The parent's device, or a child that is shown no GPU would take to the interpreter.
-    if settings["served"] != "cpu":
-        defer_until_device_starts(settings["served"], run.start)
-        return
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the parent has given them
-        run.start()
+def _command(name: str) -> script.Program | None:
+    """A script of that name comes first, but not a mere folder, such as one of configurations named accelerate."""
+    is_script = os.path.isfile(name) or os.path.isfile(os.path.join(name, "__main__.py"))
+    return None if is_script else script.find_command(name)
 
 
-class _Run:
-    """It notes the process, the rank and stderr before the program can change them."""
-
-    inherited: ClassVar["_Run | None"] = None
-    """The one that this process took from its parent."""
-
-    def __init__(self, options: dict[str, Any], quiet: bool) -> None:
-        self.options, self._quiet, self._process, self._stream = options, quiet, os.getpid(), sys.stderr
-        self._report = Report(note="This process never used the GPU. The processes that it starts are not counted.")
-        rank, ranks = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-        self._title = f"xpu_extension, rank {rank} of {ranks}" if rank and ranks else "xpu_extension"
-        self._cancelled = False
-
-    def start(self) -> None:
-        if not self._cancelled:
-            self._report = enable(**self.options)
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        disable()
-
-    def _has_news(self) -> bool:
-        return not self._quiet
-
-    def print_report(self) -> None:
-        if os.getpid() != self._process or self._cancelled or not (self._report.mismatches or self._has_news()):
-            return
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            sys.stdout.flush()
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            # In one piece, so that the ranks' tables do not interleave.
-            self._stream.write(f"\n{self._title}:\n{self._report}\n")
-            self._stream.flush()
-
-
-class _ChildRun(_Run):
-    """Helpers and data loaders far outnumber ranks, so it reports only if it did a share of the work."""
-
-    def __init__(self, options: dict[str, Any], quiet: bool) -> None:
-        super().__init__(options, quiet)
-        self._title += f", process {self._process}"
-        self._stream = sys.__stderr__ or sys.stderr  # programs redirect stderr around noisy imports
-
-    def _has_news(self) -> bool:
-        counted = bool(self._report.hits or self._report.fallbacks)
-        return counted and not self._quiet and torch.utils.data.get_worker_info() is None
+def _continues_a_list(options: argparse.Namespace) -> bool:
+    """The shell cuts `--exclude add, mul` at the space, and the rest then looks like the program."""
+    if options.last_list is None or options.module or not options.program:
+        return False
+    word = options.program[0]
+    if word.startswith("-") or word.endswith(".py") or os.sep in word or os.path.exists(word) or _command(word):
+        return False
+    return options.last_list[2].rstrip().endswith(",") or "," in word or registered_name(word) is not None

@@ -3,11 +3,14 @@
 import atexit
 import builtins
 import contextlib
+import functools
+import importlib.metadata
 import io
 import os
 import pkgutil
 import runpy
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
@@ -31,6 +34,18 @@ class Program(NamedTuple):
 
 def find_module(name: str) -> Program:
     return Program("-m", os.getcwd(), lambda namespace: _run_as_main(name))
+
+
+def find_command(name: str) -> Program | None:
+    """A command that a package of this interpreter has installed, such as `torchrun`."""
+    for command in importlib.metadata.entry_points(group="console_scripts", name=name):
+        folder = sysconfig.get_path("scripts")
+        return Program(os.path.join(folder, name), folder, functools.partial(_call, command))
+    return None
+
+
+def _call(command: importlib.metadata.EntryPoint, namespace: dict[str, Any]) -> None:
+    sys.exit(command.load()())
 
 
 def find_script(name: str) -> Program:

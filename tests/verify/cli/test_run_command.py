@@ -1,19 +1,19 @@
 """`run`: a program behaves as under plain Python, and its calls are served."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
-import textwrap
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 
 from tests.verify.fresh_process import HANG_SECONDS, ROOT
 from xpu_extension import Report
-from xpu_extension.__main__ import main
-from xpu_extension._cli import children, run
+from xpu_extension._cli import children, process
 from xpu_extension._cli import script as _program
 
 RUN = ["-m", "xpu_extension", "run"]
@@ -28,37 +28,6 @@ def python(folder, *arguments, stdin=""):
     search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     options = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": search_path}, "timeout": HANG_SECONDS}
     return subprocess.run([sys.executable, *arguments], input=stdin, capture_output=True, text=True, **options)
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(source):
-        (tmp_path / "script.py").write_text(textwrap.dedent(source))
-        return "script.py"
-
-    return write
-
-
-@pytest.fixture
-def run_here(tmp_path, monkeypatch, enable, device):
-    """Runs the command in this process, and then its exit handler."""
-    torch.empty(1, device=device)  # or the command would wait for a later test to start CUDA
-    monkeypatch.chdir(tmp_path)
-    for name, value in ("argv", sys.argv[:]), ("path", sys.path[:]), ("excepthook", sys.excepthook):
-        monkeypatch.setattr(sys, name, value)
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    monkeypatch.delenv("RANK", raising=False)
-    monkeypatch.setattr(run, "atexit", mock.Mock())
-
-    def command(*arguments):
-        try:
-            return main(["run", *arguments])
-        finally:
-            for call in run.atexit.register.call_args_list:
-                call.args[0]()
-            sys.modules.pop("tried_folder", None)
-
-    return command
 
 
 @pytest.mark.parametrize(
@@ -80,8 +49,14 @@ def test_a_program_sees_what_it_sees_under_python(program, run_here, tmp_path, d
         ([], "name a script"),
         (["-m"], "name a script"),
         (["absent.py"], "can't open file 'absent.py': No such file"),
-        (["--include", "add,layernorm", "script.py"], "Nearest: layer_norm"),
+        (["--include", "add,layernrom", "script.py"], "Nearest: layer_norm"),
         (["--device", "gpu", "script.py"], "device must be"),
+        (["--include", "add,", "layernrom", "script.py"], "Nearest: layer_norm"),
+        (["--fuse", "--compile", "script.py"], "not allowed with argument --fuse"),
+        (["--compare", "--check", "script.py"], "Use one at a time"),
+        (["--report", "absent/report.json", "script.py"], "there is no folder"),
+        (["--report", ".", "script.py"], "is a folder"),
+        (["--report", "script.py", "script.py"], "would overwrite 'script.py'"),
         (["--stric", "script.py"], "unrecognized arguments: --stric"),
     ],
 )
@@ -91,6 +66,32 @@ def test_bad_input_stops_before_the_program(arguments, message, run_here, script
         run_here(*arguments)
     out, errors = capsys.readouterr()
     assert stop.value.code == 2 and message in errors and not out and "total" not in errors
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["ADD, torch.sum"],
+        ["aten::add,", "sum"],
+        ["add", ",", "sum", "--strict"],
+        ["add", "sum,"],
+        ["add,", "--include", "sum,", "--"],
+    ],
+    ids=" ".join,
+)
+def test_a_list_of_ops_may_have_spaces(words, run_here, script, device, capsys):
+    name = script(f"import sys, torch; x = torch.ones(4, device='{device}'); (x * x + x).sum(); print(sys.argv[1:])")
+    run_here("--device", device.type, "--include", *words, name, "mul")
+    out, errors = capsys.readouterr()
+    assert out == "['mul']\n" and "add.Tensor" in errors and "sum.dim" in errors and "mul.Tensor" not in errors
+
+
+def test_an_installed_command_runs_and_leaves_the_last_word_to_its_children(run_here, tmp_path, device, capsys):
+    (tmp_path / "f2py").mkdir()  # NumPy's command is quicker than torchrun
+    with pytest.raises(SystemExit) as stop:
+        run_here("--device", device.type, "--compare", "f2py", "-v")
+    out, errors = capsys.readouterr()
+    assert not stop.value.code and out.strip() == numpy.__version__ and "xpu_extension" not in errors
 
 
 def test_a_missing_module_is_named(run_here, device):
@@ -109,9 +110,9 @@ def test_an_exit_passes_through_and_is_reported(code, run_here, script, device, 
 
 @pytest.mark.parametrize("mismatches", [[], ["wrong"]])
 def test_quiet_hides_all_but_mismatches(mismatches, run_here, script, monkeypatch, capsys):
-    monkeypatch.setattr(run, "enable", mock.Mock(return_value=mock.Mock(mismatches=mismatches)))
+    monkeypatch.setattr(process, "enable", mock.Mock(return_value=mock.Mock(mismatches=mismatches)))
     run_here("--device", "cpu", "--quiet", "--check", "--strict", "--background", script(""))
-    run.enable.assert_called_once_with(
+    process.enable.assert_called_once_with(
         include=None, exclude=None, device="cpu", strict=True, check=True, background=True
     )
     assert bool(capsys.readouterr().err) == bool(mismatches)
@@ -119,14 +120,14 @@ def test_quiet_hides_all_but_mismatches(mismatches, run_here, script, monkeypatc
 
 def test_the_overrides_wait_for_cuda(run_here, script, monkeypatch, capsys):
     waiting = []
-    monkeypatch.setattr(run, "enable", mock.Mock(return_value=Report()))
+    monkeypatch.setattr(process, "enable", mock.Mock(return_value=Report()))
     with mock.patch.multiple(
         torch.cuda, is_initialized=lambda: False, device_count=lambda: 1, _lazy_call=waiting.append
     ):
         run_here(script(""))
-    assert "never used the GPU" in capsys.readouterr().err and not run.enable.called
+    assert "never used the GPU" in capsys.readouterr().err and not process.enable.called
     waiting[0]()
-    assert run.enable.called
+    assert process.enable.called
 
 
 @pytest.mark.parametrize("source", ["def f(): 1 / 0\nf()", "def f(:", "raise KeyboardInterrupt"])
@@ -173,12 +174,13 @@ def test_threads_children_stdin_and_ctrl_c(script, tmp_path, device):
 def test_each_rank_reports_under_torchrun(script, tmp_path, device):
     name = script(f"import torch; x = torch.ones(4, device='{device}'); x + x")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    done = python(tmp_path, *torchrun, *RUN, "--device", device.type, name)
+    done = python(tmp_path, *torchrun, *RUN, "--device", device.type, "--report", "ops.json", name)
     assert done.returncode == 0, done.stderr
+    assert [json.loads((tmp_path / name).read_text())["rank"] for name in ("ops.json", "ops.rank1.json")] == [0, 1]
     assert [done.stderr.count(text) for text in ("rank 0 of 2:", "rank 1 of 2:", "add.Tensor")] == [1, 1, 2]
 
 
-def test_children_have_the_options_and_report_their_own_work(script, run_here, device, capfd):
+def test_children_have_the_options_and_report_their_own_work(script, run_here, device, tmp_path, capfd):
     name = script(f"""
         import multiprocessing, os, subprocess, sys
 
@@ -205,8 +207,9 @@ def test_children_have_the_options_and_report_their_own_work(script, run_here, d
             subprocess.run([sys.executable, __file__, "relaunch"], check=True)
     """)
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-        run_here("--device", device.type, "--include", "add", name)
+        run_here("--device", device.type, "--include", "add", "--report", "ops.json", name)
     out, errors = capfd.readouterr()
+    assert [json.loads(path.read_text())["hits"] for path in tmp_path.glob("*.json")] == [{"add.Tensor": 1}]
     assert out == "relaunch True\nforkserver True\nloader False\n"
     child, _ = errors.split("\nxpu_extension:\n")
     assert child.startswith("\nxpu_extension, process ") and child.count("xpu_extension") == 1
@@ -242,18 +245,18 @@ def test_a_child_without_the_package_runs_unharmed(as_child, tmp_path):
 
 def test_a_child_waits_for_cuda_and_gives_way_to_its_own_run(as_child, run_here, script, monkeypatch, capsys):
     waiting = []
-    monkeypatch.setattr(run._Run, "inherited", None)
-    monkeypatch.setattr(run, "enable", mock.Mock(return_value=Report()))
+    monkeypatch.setattr(process.Run, "inherited", None)
+    monkeypatch.setattr(process, "enable", mock.Mock(return_value=Report()))
     as_child("cuda")
     with mock.patch.multiple(torch.cuda, device_count=lambda: 0, _lazy_call=waiting.append):
-        run.join_parent()
-    assert not run.enable.called
+        process.join_parent()
+    assert not process.enable.called
     waiting[0]()
-    run.enable.assert_called_once_with(include=["mul"])
+    process.enable.assert_called_once_with(include=["mul"])
 
     run_here("--device", "cpu", "--include", "add", script("import os; print(os.environ['PYTHONPATH'])"))
     waiting[0]()
-    assert run.enable.call_args.kwargs["include"] == ["add"]
+    assert process.enable.call_args.kwargs["include"] == ["add"]
     out, errors = capsys.readouterr()
     assert out.count("children") == 1 and errors.count("xpu_extension") == 1
 

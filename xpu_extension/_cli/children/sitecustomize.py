@@ -42,7 +42,7 @@ class _Finder:
         # It stays in `sys.meta_path`, which another thread may be going through.
         self.done = True
         try:
-            from xpu_extension._cli.run import join_parent
+            from xpu_extension._cli.process import join_parent
         except Exception as error:
             if not isinstance(error, ImportError) or not (error.name or "").startswith("xpu_extension"):
                 print(f"xpu_extension: {sys.executable} runs on PyTorch's own kernels ({error!r})", file=sys.stderr)
