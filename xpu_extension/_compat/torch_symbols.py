@@ -58,6 +58,7 @@ class Sizes:
     def __init__(self, examples: Sequence[Any], values: Sequence[Any]) -> None:
         """A stride binds a symbol only where no size does, since we choose some layouts ourselves."""
         self._known: dict[Any, Any] = {}
+        self._shapes: dict[torch.Tensor, tuple[int, ...]] = {}
         pairs = list(zip(examples, values, strict=True))
         tensors = [
             pair
@@ -74,12 +75,14 @@ class Sizes:
     def of(self, number: Any) -> Any:
         if not isinstance(number, _SYMBOLIC):
             return number
-        if (expression := number.node.expr) not in self._known:
-            self._known[expression] = number.node.pytype(sympy.sympify(expression.xreplace(self._bindings)))
+        if (expression := number.node._expr) not in self._known:
+            self._known[expression] = number.node.pytype(sympy.sympify(number.node.expr.xreplace(self._bindings)))
         return self._known[expression]
 
     def shape(self, example: torch.Tensor) -> tuple[int, ...]:
-        return tuple(map(self.of, example.shape))
+        if (shape := self._shapes.get(example)) is None:
+            shape = self._shapes[example] = tuple(map(self.of, example.shape))
+        return shape
 
     def strides(self, example: torch.Tensor) -> tuple[int, ...]:
         return tuple(map(self.of, example.stride())) if example.layout == torch.strided else ()

@@ -32,6 +32,9 @@ def _entry_points(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             yield from _entry_points(child)
     else:
+        # Lightning calls this method, which need not call the module's own forward.
+        for child in module.children() if hasattr(type(module), "training_step") else ():
+            yield from _entry_points(child) if next(child.parameters(), None) is not None else ()
         vocabulary = vocabulary_of(module)
         for one in module.modules():
             # Where FSDP shards an output layer by itself, it is called between graphs, and Dynamo would pass it over.

@@ -77,6 +77,8 @@ def share_seeds(graph: Graph) -> None:
         seeds.update_arg(1, [len(own)])
         with (example := seeds.meta["val"]).fake_mode:
             seeds.meta["val"] = example.new_empty(len(own))
+        for mask in own:
+            mask.meta["one_seed"] = example
         save_always(seeds)
         for which, mask in enumerate(own[1:], 1):
             unused = mask.args[0]

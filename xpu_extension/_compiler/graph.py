@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +22,18 @@ from .._runtime.blocks import Block
 from .._runtime.refusal import COMPILING, Compiling
 from .._runtime.selection import EVERY_OP
 from ..ops.core.plan import Decline, Plan
+from .chain import Chain, last_uses
 from .checking import checked
 from .lookahead import backward_variants
 from .pieces import Piece, cut, example_of, results_of
 from .planning import GRAPH, Planned, plan_piece
+from .repeats import layers_of
 
 Values = dict[Node, Any]
+
+WHOLE_PLANS = 4
+"""After so many, a piece is planned by layers. That is quicker, but takes Python between them at each run."""
+_BY_LAYERS = Planned()
 
 observers: list[Callable[[Piece, list[Any]], None]] = []
 """Each is told of every piece that runs, with its inputs."""
@@ -36,15 +42,6 @@ observers: list[Callable[[Piece, list[Any]], None]] = []
 def count_fallback(block: Block, reason: str) -> None:
     if block.backend is not None:
         block.unfused[GRAPH, reason] += 1
-
-
-def _last_uses(steps: Sequence[Iterable[Node]], kept: Iterable[Any]) -> list[list[Node]]:
-    """For each step, those of its sources that no later one needs."""
-    seen, freed = set(kept), []
-    for sources in reversed(steps):
-        freed.append([source for source in sources if source not in seen])
-        seen.update(sources)
-    return freed[::-1]
 
 
 def _run_node(node: Node, values: Values) -> Any:
@@ -67,14 +64,15 @@ def _as_promised(value: Any, example: Any, sizes: Sizes) -> Any:
 
 
 class PieceRunner:
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: Piece, is_layer: bool = False) -> None:
         self.piece, self._device_type = piece, piece.place.type
         self.last: Planned | str | None = None
         """How it last ran: by that plan, op by op for that reason, or not at all."""
         self.backward: Sequence[Piece] = ()
         """For the last piece of a forward graph."""
         self._runners: dict[tuple[Any, ...], GraphRunner] = {}
-        self._freed = _last_uses([node.all_input_nodes for node in piece.nodes], piece.outputs)
+        self._plans_made, self._is_layer = 0, is_layer
+        self._freed = last_uses([node.all_input_nodes for node in piece.nodes], piece.outputs)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         """Empties `inputs`, so that each can be freed after its last use."""
@@ -93,6 +91,8 @@ class PieceRunner:
         planned, results = checked(runner, inputs, self.piece, block.checker) if block.checker else runner(inputs)
         if planned is None:
             return self._op_by_op(inputs, block, "an input is no plain tensor")
+        if planned is _BY_LAYERS and self._by_layers:
+            return self._by_layers(inputs)
         if planned.jobs:
             if not all([job.done() for job in planned.jobs]):
                 with blocks.turned_off():  # or each op would compile a kernel of its own
@@ -110,6 +110,14 @@ class PieceRunner:
         if len(results) == len(planned.outputs) and not block.checker:
             return results
         return [results[output.start] if type(output) is slice else output for output in planned.outputs]
+
+    @functools.cached_property
+    def _by_layers(self) -> Chain | None:
+        if self._is_layer or (layers := layers_of(self.piece)) is None:
+            return None
+        runner_of = functools.cache(PieceRunner)
+        links = [(runner_of(first, True)._run, part.inputs, part.outputs) for part, first in layers.parts]
+        return Chain(layers.inputs, links, layers.outputs)
 
     def _launcher(self, block: Block) -> Launcher | str:
         """Or the reason why there is none."""
@@ -133,6 +141,8 @@ class PieceRunner:
             expected = functools.partial(backward_variants, self.piece, self.backward, values, selection)
             try:
                 with without_modes(), blocks.turned_off(), as_written(place.type), without_collections():
+                    if self._plans_made >= WHOLE_PLANS and self._by_layers:
+                        return _BY_LAYERS, None, place
                     plan, planned = plan_piece(self.piece, values, selection, checks, None, background, expected)
             except Decline as reason:
                 return Planned(refusal=str(reason)), None, place
@@ -145,6 +155,7 @@ class PieceRunner:
             if planned.failure:
                 what = "a fused group" if plan else "a compiled graph"
                 warn_once(f"{what} failed to build, so it runs op by op. {planned.failure}", planned.failure)
+            self._plans_made += 1
             return planned, plan, place
 
         return plan
@@ -165,15 +176,6 @@ class PieceRunner:
                 for source in freed:
                     del values[source]
         return [values[node] for node in piece.outputs]
-
-
-def _picker(known: Sequence[Any], wanted: Iterable[Any]) -> Callable[[list[Any]], Sequence[Any]]:
-    """From the values of the known nodes to those of the wanted ones, with no loop in Python."""
-    places = {node: place for place, node in enumerate(known)}
-    picked = [places[node] for node in wanted]
-    if len(picked) > 1:
-        return operator.itemgetter(*picked)
-    return operator.itemgetter(slice(picked[0], picked[0] + 1) if picked else slice(0))
 
 
 def _node_runner(node: Node) -> Callable[[list[Any]], Sequence[Any]]:
@@ -200,15 +202,7 @@ class CompiledGraph:
             else (part, part.piece.inputs, part.piece.outputs)
             for part in self.parts
         ]
-        alive = [*graph.find_nodes(op="placeholder"), *constants]
-        self._steps = []
-        """What to run, and what picks its inputs and the values that outlive it."""
-        for (run, sources, outputs), freed in zip(parts, _last_uses([part[1] for part in parts], results), strict=True):
-            dead = set(freed)
-            kept = [node for node in alive if node not in dead]
-            self._steps.append((run, _picker(alive, sources), _picker(alive, kept)))
-            alive = [*kept, *outputs]
-        self._results = _picker(alive, results)
+        self._chain = Chain([*graph.find_nodes(op="placeholder"), *constants], parts, results)
 
     @property
     def runners(self) -> list[PieceRunner]:
@@ -216,9 +210,5 @@ class CompiledGraph:
 
     @hide_from_dynamo
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        values = [*inputs, *self._constants]
-        inputs.clear()
-        for run, sources, kept in self._steps:
-            given, values = list(sources(values)), list(kept(values))
-            values += run(given)
-        return list(self._results(values))
+        inputs += self._constants
+        return self._chain(inputs)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -79,15 +79,13 @@ class Expression:
     access: Access | None = None
     lookups: tuple[Lookup, ...] = ()
     origin: Node | None = None
+    _parts: list[Expression] | None = None
 
-    def walk(self, seen: set[Expression] | None = None) -> Iterator[Expression]:
+    def walk(self) -> list[Expression]:
         """Each part once, arguments first."""
-        seen = set() if seen is None else seen
-        seen.add(self)
-        for argument in self.arguments:
-            if argument not in seen:
-                yield from argument.walk(seen)
-        yield self
+        if self._parts is None:
+            self._parts = [*dict.fromkeys([part for argument in self.arguments for part in argument.walk()])]
+        return [*self._parts, self]
 
     def moved(self, move: Callable[[Access], Access | None]) -> Expression | None:
         """With every access changed. None if one cannot be."""
@@ -163,10 +161,8 @@ class Loop:
     def reads(self) -> list[Buffer]:
         return [part.data for part in self.parts() if part.kind is Kind.LOAD and part is not self.target] + self.after
 
-    def parts(self) -> Iterator[Expression]:
-        seen: set[Expression] = set()
-        yield from self.value.walk(seen)
-        yield from self.target.walk(seen)
+    def parts(self) -> list[Expression]:
+        return [*dict.fromkeys([*self.value.walk(), *self.target.walk()])]
 
 
 Bind = Callable[[View], Tensor]

@@ -35,7 +35,9 @@ def example_of(node: Node) -> Any:
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(example_of(node)) if isinstance(leaf, torch.Tensor)]
+    if isinstance(example := example_of(node), torch.Tensor):
+        return [example]
+    return [leaf for leaf in tree_leaves(example) if isinstance(leaf, torch.Tensor)]
 
 
 def storages_of(*nodes: Node) -> list[int]:
@@ -77,7 +79,7 @@ def _fits_a_plan(node: Node, in_python: Collection[Node]) -> bool:
     return is_overwrite(node) or (not schema_of(op).is_mutable and op.namespace != "profiler")
 
 
-def _piece(nodes: Sequence[Node], binders: dict[Any, Node], saved: Collection[Node]) -> Piece:
+def piece_of(nodes: Sequence[Node], binders: dict[Any, Node], saved: Collection[Node]) -> Piece:
     inside = set(nodes)
     given = [source for node in nodes for source in node.all_input_nodes if source not in inside]
     needed = {symbol for node in (*given, *nodes) for symbol in symbols.free_in(example_of(node))}
@@ -115,7 +117,7 @@ def cut(graph: Graph, visible: int | None) -> list[Piece | Node]:
             run.append(node)
             continue
         if run and node.op not in ("placeholder", "get_attr"):
-            parts += [_piece(run, binders, saved)] if any(map(tensors_of, run)) else run
+            parts += [piece_of(run, binders, saved)] if any(map(tensors_of, run)) else run
             run = []
         if node.op not in ("placeholder", "get_attr", "output"):
             parts.append(node)

@@ -17,7 +17,6 @@ from . import scalars
 from .access import Access, common_sizes, compose, in_order, ranked, strided, strides_of
 from .ir import Buffer, Expression, Extern, Kind, Loop, Step, Value, View, apply, cast, load, number
 
-
 MOST_LOADS_IN_A_CONCATENATION = 12
 """In one loop every element takes the instructions of all pieces. A loop for each piece may take a launch each."""
 
@@ -45,7 +44,7 @@ def _work(expression: Expression) -> int:
 
 def is_worth_storing(value: Value, users: int) -> bool:
     """Otherwise each user computes it again. A group that holds them all stores nothing either way."""
-    parts = list(value.expression.walk())
+    parts = value.expression.walk()
     loads = {(part.data, part.access): part for part in parts if part.kind is Kind.LOAD}
     if value.stored or len(parts) > 160 or len(loads) > 16:
         return not value.stored

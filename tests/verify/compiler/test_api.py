@@ -280,3 +280,19 @@ def test_the_garbage_collector_is_left_as_it_was(collects, device, block):
         assert report.hits[GRAPH] and gc.isenabled() is collects
     finally:
         (gc.enable if was_on else gc.disable)()
+
+
+def test_a_training_step_may_call_a_submodule(device):
+    class Trained(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = Gated()
+
+        def forward(self):
+            raise NotImplementedError
+
+        def training_step(self, x):
+            return self.network(x)
+
+    eager, model = with_compiled_copy(Trained(), device)
+    check(eager.training_step, model.training_step, device, rows(device))

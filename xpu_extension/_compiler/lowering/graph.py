@@ -50,7 +50,7 @@ def _takes_any_layout(overload: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _demands(piece: Piece) -> tuple[dict[Node, Demand], frozenset[Node]]:
+def demands_of(piece: Piece) -> tuple[dict[Node, Demand], frozenset[Node]]:
     """On the bases of views, so that those stay views. Also the nodes that need memory of their own."""
     wanted = [(node, Demand.EXACT if node in piece.exact else Demand.ANY_LAYOUT) for node in piece.outputs]
     for node in piece.nodes:
@@ -77,7 +77,7 @@ class Lowering:
         self.values: dict[Node, Any] = {}
         """A `Value`, a number, None, or a list of those."""
         self.overwrites: list[Loop] = []
-        self._demands, self._returned = _demands(piece)
+        self._demands, self._returned = demands_of(piece)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """From a `Buffer` or a number for each input, to a `View` or a number for each output."""

@@ -46,7 +46,7 @@ def _total(context: Context, x: Value, dims: list[int]) -> Value:
     program, count = context.program, _count(x, dims)
     wide = compute_type(context.dtype) if context.dtype.is_floating_point else torch.int64
     x = Value(cast(cast(x.expression, context.dtype), wide), x.shape)
-    is_few = len(dims) == 1 and 1 < count <= MAX_UNROLLED and x.numel >= 2**12 and len(list(x.expression.walk())) < 8
+    is_few = len(dims) == 1 and 1 < count <= MAX_UNROLLED and x.numel >= 2**12 and len(x.expression.walk()) < 8
     if not is_few or program.fits_in_registers(x, dims):
         return program.reduced(x, dims, Reduction.SUM)
     shape, strides = (
