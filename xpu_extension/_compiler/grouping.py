@@ -96,7 +96,15 @@ class Group:
         if len(self.reads) + len(self.writes) > MAX_TENSORS:
             return False
         reduces = any([loop.reduction is not None or loop.target.lookups for loop in self.accesses])
-        return self.space() is not None or not (reduces or any([self.target(one).broadcasts for one in self.accesses]))
+        if (space := self.space()) is None:
+            return not (reduces or any([self.target(one).broadcasts for one in self.accesses]))
+        return bool(space.across) or not space.down or not self._transposes(space)
+
+    def _transposes(self, space: Space) -> bool:
+        """In a reduction's tile, a map that does so moves single elements, and is several times slower than alone."""
+        written = [at for loop in self.accesses if not (at := self.target(loop)).broadcasts]
+        whole = [space.strides(at) for at in (*written, *[at for _, at in self.loads]) if not at.broadcasts]
+        return bool(written) and len({strides.index(min(strides)) for strides in whole}) > 1
 
     def touched(self) -> Iterator[tuple[Expression, Access]]:
         yield from [(part, access) for part, access in self.loads if not part.arguments]

@@ -109,7 +109,7 @@ def main():
             for future in concurrent.futures.as_completed(futures, options.seconds):
                 device, failure = future.result()
                 devices.add(device)
-                counts.update(programs=1, failed=failure is not None)
+                counts.update(programs=1, failed=int(failure is not None))
                 if failure:
                     print(failure, flush=True)
                 if counts["programs"] % 50 == 0:

@@ -64,6 +64,10 @@ def grouped_channels(x):
     return (groups - mean) * (variance + 1e-5).rsqrt()
 
 
+def transposed_and_summed(x):
+    return x.transpose(1, 2).contiguous(), x.sum((0, 2))
+
+
 def _residual_norm_inputs(new, rows, width):
     return new(rows, width, dtype=HALF), new(rows, width, dtype=HALF), new(width, dtype=HALF)
 
@@ -126,6 +130,13 @@ BLOCKS = [
         (2, 1700, 10),
         (8, 4096, 40),
         [["column", "row", "map"]],
+    ),
+    Block(
+        transposed_and_summed,
+        lambda new, *shape: [new(shape).detach()],
+        (3, 5, 3000),
+        (32, 21, 65536),
+        [["map", "column"]],
     ),
 ]
 BY_NAME = {block.function.__name__: block for block in BLOCKS}
