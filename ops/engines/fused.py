@@ -55,6 +55,16 @@ def load(pointer: tl.tensor, place: tl.tuple) -> tl.tensor:
 
 
 @jit
+def zeros_as_loaded(pointer: tl.tensor, position: tl.tensor, never: tl.tensor) -> tl.tensor:
+    """Zeros in the layout of a vector load, which reads nothing.
+
+    What is computed from positions alone gets one element to a thread, where neighbours cannot share any work.
+    """
+    zeros = tl.load(pointer.to(tl.pointer_type(tl.int32)) + position, never, 0)
+    return tl.max_constancy(zeros, [8] if len(zeros.shape) == 1 else [1, 8])
+
+
+@jit
 def store(pointer: tl.tensor, place: tl.tuple, value: tl.tensor) -> None:
     tl.store(pointer + place[0], convert(value, pointer.dtype.element_ty), place[1])
 

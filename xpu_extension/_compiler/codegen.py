@@ -25,7 +25,7 @@ from .tiling import BATCH, COLUMN, ROW, Tiling
 _BLOCK = 1024
 _NO_AXIS = 3
 _AFTER_A_PEAK = torch.ops.aten.exp.default, torch.ops.aten.eq.Tensor
-_ENGINE = "add_to", "in_bounds", "indexed", "load", "only_where", "reduce", "store", "wrapped"
+_ENGINE = "add_to", "in_bounds", "indexed", "load", "only_where", "reduce", "store", "wrapped", "zeros_as_loaded"
 _TRITON_NAMES = {dtype: f"tl.{str(dtype).removeprefix('torch.')}" for dtype in TYPE_NAMES} | {torch.bool: "tl.int1"}
 
 
@@ -229,6 +229,14 @@ class Body:
         self._unrounded.add(name)
         return name
 
+    def _seed(self, source: Expression, seed: str, position: str, threshold: str) -> str:
+        """In the layout in which a vector's elements share one draw. A loop down the rows would prefetch the zeros."""
+        has_vectors = COLUMN in self._axes[position] and not (self.tiling.tile and self.tiling.tile.columns < 8)
+        if self._terms or not has_vectors or not source.access or source.data in self.group.producers:
+            return seed
+        zeros = f"zeros_as_loaded({self._pointer(source.data, source.access)}, {position}, {threshold} < 0)"
+        return self._line(f"{seed} + {zeros}", seed, position)
+
     def _keeps_vectors_whole(self, position: Access, ends: list[int]) -> bool:
         """Whether the position passes those ends only between one vector of 8 columns and the next."""
         *outer, columns = self.tiling.layout(position)
@@ -252,6 +260,8 @@ class Body:
                 is_whole = self._keeps_vectors_whole(accesses[along], [end.data for end in ends])
                 function = self._function(scalars.within_vectors if is_whole else scalars.within)
                 name = self._line(f"{function}({', '.join(arguments)})", *arguments)
+            elif part.kind is Kind.APPLY and part.data.function is scalars.kept:
+                name = self._apply(part, (self._seed(part.arguments[0], *arguments), *arguments[1:]))
             elif part.kind is Kind.APPLY:
                 name = self._apply(part, arguments)
             elif part.kind is Kind.CAST:

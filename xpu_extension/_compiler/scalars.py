@@ -65,7 +65,7 @@ def kept(seed: tl.tensor, position: tl.tensor, threshold: tl.tensor) -> tl.tenso
     """Dropout's mask, as _custom_ops/dropout_mask.py defines it. The elements of a vector share one draw."""
     place = position.to(tl.uint64) // 8
     zero = tl.zeros(place.shape, tl.uint32)
-    a, b, c, d = tl.philox(tl.reshape(seed, ()), place.to(tl.uint32), (place >> 32).to(tl.uint32), zero, zero, 7)
+    a, b, c, d = tl.philox(seed, place.to(tl.uint32), (place >> 32).to(tl.uint32), zero, zero, 7)
     is_odd = (position & 2) != 0
     word = tl.where((position & 4) != 0, tl.where(is_odd, d, c), tl.where(is_odd, b, a))
     return tl.where((position & 1) != 0, word >> 16, word & 0xFFFF).to(tl.int32) >= threshold

@@ -1,6 +1,7 @@
 """Known blocks keep their fusions, compute what eager does, and compile for GPUs that are not here."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -180,3 +181,12 @@ def test_each_form_compiles_and_fits(name, target):
     variant = max(planned(name, "large", target).variants, key=lambda variant: len(list(leaves(variant.parameters))))
     kernel = compile_variant(variant, triton_target(TARGETS[target]))
     assert kernel.metadata.shared <= TARGETS[target].device.shared_bytes
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_vector_shares_one_draw_of_dropout(target):
+    """Philox-4x32-7 has 14 wide products, and a thread here has two vectors."""
+    variant = planned("masked_softmax", "large", target).variants[0]
+    assembly = compile_variant(variant, triton_target(TARGETS[target])).asm
+    products = re.findall(r"mul\.hi\.u32|mul\.wide\.u32|v_mul_hi_u32", assembly.get("ptx") or assembly["amdgcn"])
+    assert 0 < len(products) <= 4 * 14
