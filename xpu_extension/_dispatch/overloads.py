@@ -29,7 +29,7 @@ def resolve_overload(overload: object) -> str:
     if name not in OPS and is_composite(name):
         raise ValueError(
             f"{name} is a composite op: autograd sees only the ops that it decomposes into, so a kernel in its place "
-            "would lose its gradients. Register for those ops instead. xpu_extension.compare lists them."
+            "would lose its gradients. Register for those ops instead. A TorchDispatchMode shows them."
         )
     return name
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._runtime.selection import Names, nearest
+from .._runtime.selection import Names, nearest, spelling_of
 from .forward import FusedForward
 from .installation import STORED_NAME, install, uninstall
 from .output_layer import DeferringForward, obstacle_to_deferring, output_layers
@@ -112,7 +112,9 @@ def _patterns(names: Names) -> tuple[str, ...]:
     given = (
         [] if names is None else list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     )
-    for name in given:
-        if name not in OVERLOADS:
+    known = {spelling_of(name): name for name in OVERLOADS}
+    typed = [name for text in given for name in (text.split(",") if isinstance(text, str) else [text])]
+    for name in typed:
+        if spelling_of(str(name)) not in known:
             raise ValueError(f"exclude: unknown pattern {name!r}. Nearest: {nearest(str(name), OVERLOADS)}.")
-    return tuple(sorted(set(given)))
+    return tuple(sorted({known[spelling_of(name)] for name in typed}))

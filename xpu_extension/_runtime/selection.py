@@ -45,10 +45,10 @@ def _overloads_by_name() -> dict[str, frozenset[str]]:
 
 @functools.cache
 def _names_by_spelling() -> dict[str, str]:
-    return {_spelling(name): name for name in _overloads_by_name()}
+    return {spelling_of(name): name for name in _overloads_by_name()}
 
 
-def _spelling(name: str) -> str:
+def spelling_of(name: str) -> str:
     """What is the same in all the ways that people write a name."""
     return _BETWEEN_WORDS.sub("", _NAMESPACES.sub("", name.strip().lower()).removesuffix(".default"))
 
@@ -57,7 +57,7 @@ def registered_name(typed: str) -> str | None:
     """The one of `registered_ops()` that is meant, as "layer_norm" is by "nn.LayerNorm"."""
     if typed in _overloads_by_name():
         return typed
-    known, spelling = _names_by_spelling(), _spelling(typed)
+    known, spelling = _names_by_spelling(), spelling_of(typed)
     return known.get(spelling) or known.get(_OF_A_MODULE.sub("", spelling)) or _SYNONYMS.get(spelling)
 
 
@@ -120,7 +120,7 @@ def _resolve(names: str | Iterable[str], argument: str, may_be_blank: bool = Fal
         for typed in [text] if text in table else _split_names(text):
             if (name := registered_name(typed)) is None:
                 known = _names_by_spelling()
-                similar = ", ".join(known[spelling] for spelling in nearest(_spelling(typed), known).split(", "))
+                similar = ", ".join(known[spelling] for spelling in nearest(spelling_of(typed), known).split(", "))
                 raise ValueError(
                     f"{argument}: unknown op {typed!r}. Nearest: {similar}. See xpu_extension.registered_ops()."
                 )

@@ -53,7 +53,7 @@ def test_outside_a_block(device):
     torch.testing.assert_close(step(fused, x), step(module, x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("exclude", ["rms_norm", ["rms_norm", "group_norm"], {"rms_norm"}])
+@pytest.mark.parametrize("exclude", ["rms_norm", ["rms_norm", "group_norm"], {"rms_norm"}, "RMSNorm, group norm"])
 def test_exclude_also_undoes_an_earlier_fuse(exclude, device):
     module, fused = with_fused_copy(Layer(), device)
     assert fuse(fused, exclude=exclude) == BOTH[1:]
@@ -71,8 +71,8 @@ def test_excluding_group_norm_keeps_native_strides(device):
 def test_bad_arguments_change_nothing():
     model = Layer()
     before = attributes(model)
-    with pytest.raises(ValueError, match=r"unknown pattern 'rmsnorm'.*rms_norm"):
-        fuse(model, exclude="rmsnorm")
+    with pytest.raises(ValueError, match=r"unknown pattern 'rsm_norm'.*rms_norm"):
+        fuse(model, exclude="rsm_norm")
     with pytest.raises(ValueError, match="unknown pattern 3"):
         fuse(model, exclude=3)
     for function in (fuse, unfuse):

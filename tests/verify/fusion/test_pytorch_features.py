@@ -130,7 +130,12 @@ def test_a_checkpoint_whose_passes_differ(watcher, phase, device):
 @pytest.mark.parametrize("call", [nn.Module.__call__, functools.partial(checkpoint, use_reentrant=False)])
 def test_compare_takes_the_original_forward_for_pytorchs(call, device):
     (module, fused), x, last_ops = with_fused_copy(Layer().norm, device), rows(device), {}
-    compare(lambda: last_ops.update({is_enabled(): call(fused, x).grad_fn.name()}), repeats=1, device=device.type)
+
+    def step():
+        y = call(fused, x)  # in torch 2.11 a Python node has a name only while its result lives
+        last_ops[is_enabled()] = y.grad_fn.name()
+
+    compare(step, repeats=1, device=device.type)
     assert last_ops[False] == module(x).grad_fn.name()
     assert last_ops[True] == "FusedNormBackward" or "xpu_extension::" in last_ops[True]  # by launcher
 
