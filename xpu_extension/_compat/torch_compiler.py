@@ -21,7 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
-from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node, _symbolic_trace
@@ -128,17 +128,23 @@ def _keeping_scalar_inputs(module: GraphModule) -> Any:
     return mock.patch.object(TensorifyState, "should_specialize", lambda name: name in names or usual(name))
 
 
+class Compiled(NamedTuple):
+    function: Callable[..., Any] | None
+    """None if a changed input overlaps another. It would hold only for that overlap, and nothing guards it."""
+    changed: Sequence[int] = ()
+    """The inputs that it changes."""
+    restrided: Sequence[int] = ()
+    """Those of them of which it returns a view that AOTAutograd makes with `as_strided`."""
+
+
 def through_autograd(
     module: GraphModule,
     example_inputs: Sequence[Any],
     compiler: Callable[[str, GraphModule], Any],
     partitioner: Callable[..., Any],
     decompositions: dict[Any, Callable[..., Any]],
-) -> tuple[Callable[..., Any] | None, list[int]]:
-    """The compiled function, and which of its inputs it changes. `compiler` takes a graph's role and the graph.
-
-    There is none if a changed input overlaps another. It would hold only for that overlap, and nothing guards it.
-    """
+) -> Compiled:
+    """`compiler` takes a graph's role and the graph."""
 
     def compiler_for(role: str) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, inputs: Any) -> Any:
@@ -169,13 +175,19 @@ def through_autograd(
         _keeping_scalar_inputs(module),
     ):
         compiled = backend(module, example_inputs)
-    metadata = context.fw_metadata if (context := TracingContext.try_get()) else None
-    if metadata:
-        metadata.bw_donated_idxs = []  # torch 2.11 takes its None for "some"
-    inputs = metadata.input_info if metadata else []
-    if metadata and len(inputs) != len(example_inputs):
-        return None, []
-    return compiled, [index for index, info in enumerate(inputs) if info.mutates_data]
+    if not (metadata := context.fw_metadata if (context := TracingContext.try_get()) else None):
+        return Compiled(compiled)
+    metadata.bw_donated_idxs = []  # torch 2.11 takes its None for "some"
+    if len(metadata.input_info) != len(example_inputs):
+        return Compiled(None)
+    changed = [index for index, info in enumerate(metadata.input_info) if info.mutates_data]
+    views = [info for info in metadata.output_info if info.output_type is OutputType.alias_of_input]
+    bases = {info.base_idx for info in views if not _is_replayed(info.view_meta_sequence)}
+    return Compiled(compiled, changed, [index for index in changed if index in bases])
+
+
+def _is_replayed(views: Any) -> bool:
+    return views is not None and not any([view.has_symbolic_inputs for view in views.sequence])
 
 
 def partition(joint: GraphModule, inputs: Any, recomputed: Iterable[Any], **options: Any) -> Any:

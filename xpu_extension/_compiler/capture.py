@@ -39,6 +39,7 @@ _NO_DOUBLE_BACKWARD = (
 )
 _LARGE_GRAPH = 100
 """Nodes. The kernels of a smaller one are compiled before a process has started."""
+_BY_OFFSET = aten.as_strided.default, aten.as_strided_scatter.default
 _KEPT = aten.cat, aten.scatter_add, aten.index_add, dropout_mask.overloadpacket
 _RECOMPUTED = [packet for packet in dict.fromkeys([op.overloadpacket for op in RULES]) if packet not in _KEPT]
 """What our groups fuse is cheap to compute again, and PyTorch's partitioner knows only some of those ops."""
@@ -88,7 +89,10 @@ class Capture:
         self.tail = Tail(module, defer_logits, running.model)
         layers = outline_layers(rewritten(module))
         self._eager = module.forward
-        self._compiled, self._mutated = self._through_autograd(module, example_inputs, layers)
+        self._takes_offsets = False
+        self._compiled, self._mutated, restrided = self._through_autograd(module, example_inputs, layers)
+        self._unsliced = self._mutated if self._takes_offsets else restrided
+        """These must fill their storage. A graph counts offsets in that, but applies them to a copy of the input."""
         self._tensors = [index for index, value in enumerate(example_inputs) if isinstance(value, torch.Tensor)]
         self._device_type = next(iter(_accelerators_of(example_inputs)), "cpu")
 
@@ -122,6 +126,7 @@ class Capture:
             drop_known_masks(module.graph)
             share_seeds(module.graph)
         drop_round_trips(module.graph)
+        self._takes_offsets |= any([module.graph.find_nodes(op="call_function", target=op) for op in _BY_OFFSET])
         # Eager draws other masks, and a reentrant checkpoint's second pass runs another graph than its first.
         self.sizes.is_pinned |= bool(module.graph.find_nodes(op="call_function", target=dropout_mask))
         self.graphs.append(CompiledGraph(module, role, self._visible if role == "forward" else None))
@@ -142,6 +147,8 @@ class Capture:
             return self._as_written(inputs, FOLLOWS_DATA)
         if self._compiled is None or (self._mutated and self._overlaps(inputs)):
             return self._as_written(inputs, "a changed input overlaps another")
+        if self._unsliced and any([_is_slice(inputs[index]) for index in self._unsliced]):
+            return self._as_written(inputs, "it takes a view of a changed slice")
         outputs = self._compiled(*inputs)
         if self._visible is not None and (node := torch_compiler.backward_node_of(outputs)):
             node.register_prehook(_refuse_double_backward)
@@ -165,6 +172,10 @@ class Capture:
             for index in self._mutated
             for other in sharing[inputs[index].untyped_storage()]
         )
+
+
+def _is_slice(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes != tensor.untyped_storage().nbytes()
 
 
 def _meet(a: torch.Tensor, b: torch.Tensor) -> bool:

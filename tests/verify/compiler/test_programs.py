@@ -133,6 +133,27 @@ def test_changed_inputs_that_overlap(starts, device, block):
         assert starts[0] or start in (1, 2) or report.hits[GRAPH]
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[1 : len(x) - 1], lambda x: x.as_strided((2,), (2,), x.storage_offset() + 1) * 2],
+    ids=["returned", "as_strided"],
+)
+def test_a_view_of_a_changed_slice(view, device, block):
+    def run(function, start, length):
+        memory = torch.arange(start + length, dtype=torch.float32, device=device)
+        return function(memory[start:].detach()), memory
+
+    def update(x):
+        return view(x.copy_(x * 2))
+
+    compiled = compile(update)
+    for start, length in (0, 6), (0, 7), (3, 8), (2, 5):
+        with block(strict=True) as report:
+            ours = run(compiled, start, length)
+        assert_close(ours, run(update, start, length))
+        assert start or report.hits[GRAPH]
+
+
 def test_only_the_results_that_alias_in_eager_do(device):
     def results(x):
         return x.clone(), x * 1, x.sum(0), x.sum(0), x.t()
