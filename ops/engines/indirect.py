@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.addressing import cdiv, index_type, locate, merge, operand, power_of_two
+from ..core.addressing import AxisLayouts, cdiv, index_type, locate, merge, operand, power_of_two
 from ..core.dtypes import HALVES, convert
 from ..core.language import compiled_with, jit, tl
 from ..core.plan import (
@@ -252,16 +252,16 @@ def map_indirect(
     `write`, one of the functions in `scattered_writes`.
     """
     items = *outs, *sources
-    tensors = [_as_indexed(item, shape) for item in items if isinstance(item, Tensor | Indexed)]
-    lookups = [lookup for item in items if isinstance(item, Indexed | Offset) for lookup in item.lookups]
-    indices = [_as_indexed(lookup.indices, shape) for lookup in lookups]
+    tensors = [_as_indexed(item, shape) for item in items if isinstance(item, (Tensor, Indexed))]
+    lookups = [lookup for item in items if isinstance(item, (Indexed, Offset)) for lookup in item.lookups]
     # A small call waits for nothing but its launch, and its sizes often follow the data. So that they compile nothing,
     # it takes one tile on one axis, and its kernel knows no stride and no alignment.
     is_small = math.prod(shape) <= _SMALL_TILE.columns * plan.device.multiprocessors
     axes: Axes = [], [], list(reversed(range(len(shape))))
     whole_rows = shared = False
     if not is_small:
-        axes, whole_rows, shared = _axes(shape, [item.strides for item in tensors], [item.strides for item in indices])
+        indices = [broadcast_strides(lookup.indices, shape) for lookup in lookups]
+        axes, whole_rows, shared = _axes(shape, [item.strides for item in tensors], indices)
     batches, rows, columns = [math.prod([shape[dim] for dim in axis]) for axis in axes]
     widest = max([item.tensor.vector for item in tensors])
     vector = min(columns & -columns, widest) if whole_rows or (columns % widest == 0 and not is_small) else 1
@@ -277,11 +277,14 @@ def map_indirect(
         tile = element_tile(columns if rows > 1 else _LONG, shared, table is tensors[0])
 
     across = batches * cdiv(columns, tile.columns)
-    tile = tile._replace(rows=plan.device.coarsened(tile.rows, tile.columns, lambda side: across * cdiv(rows, side)))
+    if not is_small:
+        height = plan.device.coarsened(tile.rows, tile.columns, lambda side: across * cdiv(rows, side))
+        tile = tile._replace(rows=height)
     targets = tuple([access(out, shape) for out in outs])
     paired = write is add and len(outs) == 1 and target.dtype in HALVES and target.aligned and not is_small
     paired = paired and not (whole_rows and _in_whole_pairs(tensors[0], shape, axes[2]))
     reach = max(math.prod(shape), sum([lookup.size * lookup.stride for lookup in lookups]))
+    reached = *[item.tensor for item in tensors], *[lookup.indices for lookup in lookups]
     plan.launch(
         indirect_map,
         across * cdiv(rows, tile.rows),
@@ -295,7 +298,7 @@ def map_indirect(
         FUNCTION=function,
         WRITE=write,
         PILES=write is add and shared and not any([out.by_column for out in targets]),
-        INDEX=torch.int64 if reach >= 2**30 else index_type(*[item.tensor for item in (*tensors, *indices)]),
+        INDEX=torch.int64 if reach >= 2**30 else index_type(*reached),
         threads=tile.threads,
     )
 
@@ -323,21 +326,25 @@ def _access(item: Source, shape: tuple[int, ...], axes: Axes, vector: int) -> _A
 
 
 def _general_access(item: Source, shape: tuple[int, ...]) -> _Access:
-    if isinstance(item, ScalarArgument | Number):
+    if isinstance(item, (ScalarArgument, Number)):
         return _Access((item,), False, False, ())
-    if isinstance(item, Offset):
-        access, lookups = _Access((item.start,), False, False, ()), item.lookups
-    else:
-        tensor, strides, lookups = _as_indexed(item, shape)
-        layout = [integer(step) for pair in zip(strides[::-1], shape[::-1], strict=True) for step in pair][:-1]
-        layout = layout or [integer(0)]
-        pointer = Tensor(tensor.slot, tensor.dtype, tensor.shape, tensor.strides, False, tensor.byte_offset)
-        kinds = (0,), (0,), tuple([step.kind for step in layout])
-        access = _Access(Operand(pointer, kinds, tuple(layout)), False, True, ())
     steps = [
-        _Step(_general_access(one, shape), integer(size), integer(step), wraps) for one, size, step, wraps in lookups
+        _Step(_general_access(one, shape), integer(size), integer(step), wraps)
+        for one, size, step, wraps in (() if isinstance(item, Tensor) else item.lookups)
     ]
-    return access._replace(lookups=tuple(steps))
+    if isinstance(item, Offset):
+        return _Access((item.start,), False, False, tuple(steps))
+    tensor, strides = (item, broadcast_strides(item, shape)) if isinstance(item, Tensor) else item[:2]
+    pointer = Tensor(tensor.slot, tensor.dtype, tensor.shape, tensor.strides, False, tensor.byte_offset)
+    return _Access(Operand(pointer, *_general_layout(shape[1:], tuple(strides))), False, True, tuple(steps))
+
+
+@cached
+def _general_layout(inner: tuple[int, ...], strides: tuple[int, ...]) -> AxisLayouts:
+    """`inner` has every size but the slowest dimension's."""
+    pairs = zip(strides[::-1], inner[::-1], strict=False)
+    layout = *[integer(step) for pair in pairs for step in pair], integer(strides[0] if strides else 0)
+    return ((0,), (0,), tuple([step.kind for step in layout])), layout
 
 
 def _in_whole_pairs(item: Indexed, shape: tuple[int, ...], columns: list[int]) -> bool:

@@ -78,19 +78,22 @@ class Subscript(NamedTuple):
         """For a map that has so many dimensions after the common shape."""
         shape, zeros = self.common + (1,) * trailing, (0,) * trailing
         return [
-            Lookup(index.view(shape, index.strides + zeros), x.shape[dim], x.strides[dim], wraps=True)
+            Lookup(index.view(shape, index.strides + zeros) if trailing else index, x.shape[dim], x.strides[dim], True)
             for dim, index in zip(self.selected, self.indices, strict=True)
         ]
 
     def reaching(self, x: Tensor) -> tuple[tuple[int, ...], Indexed]:
         def around(values: Sequence[int], middle: tuple[int, ...]) -> tuple[int, ...]:
-            return *[values[dim] for dim in self.before], *middle, *[values[dim] for dim in self.after]
+            return *map(values.__getitem__, self.before), *middle, *map(values.__getitem__, self.after)
 
         strides = around(x.strides, (0,) * len(self.common))
         return around(x.shape, self.common), Indexed(x, strides, self.lookups(x, len(self.after)))
 
 
 def subscript(plan: Plan, x: Tensor, indices: Sequence[Tensor | None]) -> Subscript:
+    if len(indices) == 1 and type(only := indices[0]) is Tensor and only.dtype in INDEX_DTYPES and x.shape:
+        require_on_device(plan, x)
+        return Subscript([0], [], list(range(1, len(x.shape))), only.shape, [only])
     given = [index for index in indices if index is not None]
     require_on_device(plan, x, *given)
     if any([index.dtype in (torch.bool, torch.uint8) for index in given]):

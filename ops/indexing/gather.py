@@ -64,9 +64,12 @@ def index_select(plan: Plan, x: Tensor, dim: int, index: Tensor) -> Tensor:
 def index(plan: Plan, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     chosen = subscript(plan, x, indices)
     shape, table = chosen.reaching(x)
-    out = plan.allocate(
-        x.dtype, shape, result_strides([x.view(shape, table.strides), *_as_iterated(plan, chosen)], shape)
-    )
+    takes_rows = not chosen.before and len(chosen.common) == len(chosen.selected) == 1 and 1 not in shape
+    if takes_rows and x.strides == contiguous_strides(x.shape):
+        out = plan.allocate(x.dtype, shape)  # the number of rows often follows the data, so this is planned often
+    else:
+        operands = [x.view(shape, table.strides), *_as_iterated(plan, chosen)]
+        out = plan.allocate(x.dtype, shape, result_strides(operands, shape))
     check_bounds(plan, aten.index.Tensor_out, x, indices, like=out)
     return _read(plan, out, shape, table)
 
