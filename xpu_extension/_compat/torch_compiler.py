@@ -19,6 +19,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables import TensorVariable
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
@@ -220,6 +221,8 @@ def _our_settings() -> Iterator[None]:
         mock.patch.object(output_graph, "exceptions_allowed_to_be_fallback", ()),
         # Fake tensors log the error of an invalid call, which the user is about to get from the real one.
         mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        # At `.item()` Dynamo logs a page of advice. `explain` tells of that graph break as of any other.
+        mock.patch.object(TensorVariable, "_warn_capture_scalar_outputs", mock.Mock(), create=True),
         # Dynamo cuts a graph at DDP's buckets, and refuses any that are smaller than the usual first one.
         mock.patch.object(torch.distributed, _FIRST_BUCKET, first_bucket) if first_bucket else contextlib.nullcontext(),
     ):

@@ -93,7 +93,7 @@ class Program:
         strides = strides_of(layout, value.shape) if strides is None else tuple(strides)
         shape = (value.numel,) if strides is None else value.shape
         target = load(Buffer(value.dtype, shape, (1,) if strides is None else strides, self.node), layout)
-        joined = self.concatenations.get(value.expression)
+        joined = self.concatenations.get(value.expression) if strides else None
         if joined and joined.shape == shape and len(loads_of(value.expression)) > MOST_LOADS_IN_A_CONCATENATION:
             return Value(load(self._stored_in_pieces(joined, target.data), layout), shape)
         self.loop(value.expression, target, value.numel)

@@ -353,3 +353,13 @@ def test_a_result_that_lies_otherwise_than_its_fake(planned, device, block):
     with block(planned):
         ours = compile(flattened)(x)
     assert_close(ours, flattened(x))
+
+
+def test_item_breaks_the_graph_quietly(device, monkeypatch):
+    def scaled(x):
+        return (x * 2).tanh() * (x + 1).sum().item()
+
+    torch._dynamo.variables.TensorVariable._warn_capture_scalar_outputs.cache_clear()
+    monkeypatch.setattr(logging.getLogger("torch._dynamo.variables.tensor"), "warning", logged := mock.Mock())
+    check(scaled, compiled := compile(scaled), device, rows(device))
+    assert "item" in str(explain(compiled)) and not logged.called
