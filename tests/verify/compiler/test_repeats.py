@@ -35,6 +35,7 @@ class Stack(nn.Module):
         return x, states[3], states[3].T
 
 
+@pytest.mark.usefixtures("each_launcher")
 def test_equal_layers_share_a_plan(planned, device):
     eager, model = with_compiled_copy(Stack(), device)
     for count in (3, 4, 5):
