@@ -334,7 +334,7 @@ def _general_access(item: Source, shape: tuple[int, ...]) -> _Access:
     ]
     if isinstance(item, Offset):
         return _Access((item.start,), False, False, tuple(steps))
-    tensor, strides = (item, broadcast_strides(item, shape)) if isinstance(item, Tensor) else item[:2]
+    tensor, strides, _ = _as_indexed(item, shape)
     pointer = Tensor(tensor.slot, tensor.dtype, tensor.shape, tensor.strides, False, tensor.byte_offset)
     return _Access(Operand(pointer, *_general_layout(shape[1:], tuple(strides))), False, True, tuple(steps))
 

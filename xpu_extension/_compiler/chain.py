@@ -21,8 +21,9 @@ def last_uses(steps: Sequence[Iterable[Node]], kept: Iterable[Any]) -> list[list
     return freed[::-1]
 
 
-def _picker(places: dict[Any, int], wanted: Iterable[Any]) -> Callable[[list[Any]], Sequence[Any]]:
-    """From the values of all nodes to those of the wanted ones, with no loop in Python."""
+def _picker(known: Sequence[Any], wanted: Iterable[Any]) -> Callable[[list[Any]], Sequence[Any]]:
+    """From the values of the known nodes to those of the wanted ones, with no loop in Python."""
+    places = {node: place for place, node in enumerate(known)}
     picked = [places[node] for node in wanted]
     if len(picked) > 1:
         return operator.itemgetter(*picked)
@@ -31,20 +32,21 @@ def _picker(places: dict[Any, int], wanted: Iterable[Any]) -> Callable[[list[Any
 
 class Chain:
     def __init__(self, inputs: Sequence[Any], links: Sequence[Link], results: Sequence[Any]) -> None:
-        places = {node: place for place, node in enumerate([*inputs, *[one for link in links for one in link[2]]])}
-        self._steps = [
-            (run, _picker(places, sources), [places[node] for node in freed])
-            for (run, sources, _), freed in zip(links, last_uses([link[1] for link in links], results), strict=True)
-        ]
-        self._results = _picker(places, results)
+        alive = inputs
+        self._steps = []
+        """What to run, and what picks its inputs and the values that outlive it."""
+        for (run, sources, outputs), freed in zip(links, last_uses([link[1] for link in links], results), strict=True):
+            dead = set(freed)
+            kept = [node for node in alive if node not in dead]
+            self._steps.append((run, _picker(alive, sources), _picker(alive, kept)))
+            alive = [*kept, *outputs]
+        self._results = _picker(alive, results)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """Empties `inputs`."""
         values = inputs.copy()
         inputs.clear()
-        for run, sources, freed in self._steps:
-            given = list(sources(values))
-            for place in freed:
-                values[place] = None
+        for run, sources, kept in self._steps:
+            given, values = list(sources(values)), list(kept(values))
             values += run(given)
         return list(self._results(values))

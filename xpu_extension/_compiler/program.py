@@ -63,10 +63,12 @@ def natural_layout(value: Value) -> Access:
 
 def short_run(value: Value, dims: Sequence[int]) -> int | None:
     """The fastest dimension, if it is a short one of these and the next is none, as in a channels_last group norm."""
-    strides = strides_of(natural_layout(value), value.shape)
-    order = sorted([dim for dim, size in enumerate(value.shape) if size > 1], key=(strides or value.shape).__getitem__)
-    if not strides or len(order) < 3 or math.prod([value.shape[dim] for dim in dims]) <= MAX_WIDTH:
+    if math.prod([value.shape[dim] for dim in dims]) <= MAX_WIDTH:
         return None
+    varying = [dim for dim, size in enumerate(value.shape) if size > 1]
+    if len(varying) < 3 or not (strides := strides_of(natural_layout(value), value.shape)):
+        return None
+    order = sorted(varying, key=strides.__getitem__)
     return order[0] if order[0] in dims and order[1] not in dims and value.shape[order[0]] <= 128 else None
 
 

@@ -143,11 +143,10 @@ def layers_of(piece: Piece) -> Layers | None:
         return None
     new, nodes = _copied(piece)
     inputs, outputs, exact = [[new[node] for node in some] for some in (piece.inputs, piece.outputs, piece.exact)]
-    demands, signatures = (
-        demands_of(Piece(nodes, inputs, outputs, frozenset(exact), piece.place))[0],
-        _signatures(nodes),
-    )
-    cuts = _Repetitions(signatures, demands).cuts_within(0, len(nodes))
+    demands = demands_of(Piece(nodes, inputs, outputs, frozenset(exact), piece.place))[0]
+    signatures = _signatures(nodes)
+    if not (cuts := _Repetitions(signatures, demands).cuts_within(0, len(nodes))):
+        return None
     binders: dict[Any, Node] = {symbol: node for node in inputs[::-1] for symbol in symbols.bound_by(example_of(node))}
     firsts: dict[Hashable, Piece] = {}
     parts = []
@@ -157,6 +156,5 @@ def layers_of(piece: Piece) -> Layers | None:
         part.exact = frozenset([one for one in part.outputs if demands.get(base_of(one)) in _LAID_OUT])
         part.place = piece.place
         parts.append((part, firsts.setdefault(_key(part, signatures), part)))
-    return (
-        Layers(inputs, parts, outputs) if 2 * sum([len(one.nodes) for one in firsts.values()]) <= len(nodes) else None
-    )
+    distinct = sum([len(one.nodes) for one in firsts.values()])
+    return Layers(inputs, parts, outputs) if 2 * distinct <= len(nodes) else None

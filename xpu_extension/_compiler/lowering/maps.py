@@ -15,7 +15,6 @@ from ...ops import OPS
 from ...ops.core.dtypes import compute_type
 from ...ops.core.exact import exact
 from ...ops.core.plan import TYPE_NAMES, Decline, Device, Number, Operand, Tensor, contiguous_strides
-from ...ops.engines.fused import MAX_WIDTH
 from ...ops.engines.pointwise import pointwise_linear
 from .. import scalars
 from ..access import Access, in_order, strides_of
@@ -102,7 +101,7 @@ def _by_channel(program: Program, arguments: Sequence[Any], shape: tuple[int, ..
     whole = next((one for one in arguments if type(one) is Value and one.shape == shape), None)
 
     def spread(value: Value) -> Value:
-        if not whole or len(value.shape) != len(shape) or value.numel * MAX_WIDTH >= whole.numel:
+        if not whole or len(value.shape) != len(shape):
             return value
         if (run := short_run(whole, [dim for dim, size in enumerate(value.shape) if size == 1])) is None:
             return value
