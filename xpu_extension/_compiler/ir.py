@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -180,6 +180,8 @@ class Extern:
     order: int
     served: str | None = None
     """The overload, if its planner is ours."""
+    others: Sequence[Node] = ()
+    """Further nodes whose work it does."""
 
 
 Step = Loop | Extern

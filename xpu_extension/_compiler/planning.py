@@ -22,6 +22,7 @@ from ..ops import OPS
 from ..ops.core.plan import VECTOR_BYTES, Decline, Device, Plan, Tensor
 from ..ops.core.variant import Variant, split
 from . import scheduling
+from .batching import with_casts_batched
 from .codegen import Body
 from .grouping import Group, grouped, side_by_side
 from .ir import Buffer, Extern, Loop, Value, View
@@ -121,7 +122,7 @@ def _arranged(lowering: Lowering, outputs: Collection[Buffer], device: Device) -
                         loop.order = node.order
                     nodes += side_by_side(grouped(list(map(Group.of, loops))), final.writes)
         if not program.steps:
-            return nodes, tilings
+            return with_casts_batched(nodes), tilings
 
 
 def _origins(group: Group) -> list[Node]:
@@ -211,9 +212,10 @@ def _plan(
             if node.emit is None:
                 continue
             writer.tensors |= zip(node.writes, node.emit(writer.plan, writer.bind), strict=False)
-            origins = [node.node]
-            planned.whole[str(node.node.target), "on our own kernel" if node.served else "left to PyTorch"] += 1
-            planned.counts.update([node.served] if node.served else [])
+            origins = [node.node, *node.others]
+            where = "on our own kernel" if node.served else "left to PyTorch"
+            planned.whole.update([(str(one.target), where) for one in origins])
+            planned.counts.update([node.served] * len(origins) if node.served else [])
         else:
             origins = _origins(node)
             try:

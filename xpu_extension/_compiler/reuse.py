@@ -17,7 +17,7 @@ _FRESH = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.de
 """Their results are new memory. Another op may return a tensor that it keeps, whatever its schema says."""
 
 
-def _is_all_of(buffer: Buffer, access: Access) -> bool:
+def is_all_of(buffer: Buffer, access: Access) -> bool:
     """Whether it reaches each element of a dense buffer once."""
     whole = strided(buffer.shape, buffer.strides)
     return ranked(access) == access and ranked(whole) == whole and whole.distinct == access.distinct
@@ -38,11 +38,11 @@ def reuse_memory(nodes: Sequence[Node], outputs: Collection[Buffer], stored: Col
         dying = [buffer for buffer in group.reads if buffer in spare and last_reader[buffer] is group]
         for loop in group.accesses if dying else ():
             result, access = loop.target.data, group.target(loop)
-            if result not in stored or result.storage or loop.target.lookups or not _is_all_of(result, access):
+            if result not in stored or result.storage or loop.target.lookups or not is_all_of(result, access):
                 continue
             for source in dying:
                 reads = {(at, part.arguments) for part, at in group.loads if part.data is source}
-                if source.dtype == result.dtype and reads == {(access, ())} and _is_all_of(source, access):
+                if source.dtype == result.dtype and reads == {(access, ())} and is_all_of(source, access):
                     result.storage = source
                     dying.remove(source)
                     break
