@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from .._base.dtypes import FLOATS, widened
+from .._base.dtypes import FLOATS, HALVES, widened
 from .._compat.torch_compiler import pytorchs_decompositions, save_always
 from .._compat.torch_symbols import hint_of, is_zero
 from .._custom_ops.dropout_mask import dropout_mask
@@ -100,12 +100,35 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
     return aten.convolution(x, weight, None, *options) + bias.view(-1, *[1] * (x.dim() - 2))
 
 
+def _is_better_exchanged(weight: Tensor) -> bool:
+    """Few outputs from inputs that fill no whole tile. cuDNN's choice of kernel for that can be ten times slower."""
+    outputs, inputs, *window = [hint_of(size, 1) for size in weight.shape]
+    return (
+        weight.dtype in HALVES and len(window) == 2 and outputs <= 64 < inputs and inputs % 64 > 0 and window != [1, 1]
+    )
+
+
+def _exchanged_weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Tensor | None:
+    """At stride 1, the gradient and the input can change places. That mirrors the window and swaps the channels."""
+    _, stride, padding, dilation, is_transposed, output_padding, groups = options
+    if is_transposed or groups != 1 or any([step != 1 for step in stride]) or not _is_better_exchanged(weight):
+        return None
+    # A list of one number stands for both axes.
+    rest = [dilation[end] * (size - 1) - padding[end] for end, size in zip((0, -1), weight.shape[2:], strict=True)]
+    if min(rest) < 0:
+        return None
+    options = None, stride, rest, dilation, False, output_padding, 1, [False, True, False]
+    return aten.convolution_backward(x, grad, weight.transpose(0, 1), *options)[1].transpose(0, 1).flip(2, 3)
+
+
 def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
-    *options, output_mask = arguments
-    if not output_mask[2]:
+    *options, (for_x, for_weight, for_bias) = arguments
+    exchanged = _exchanged_weight_gradient(grad, *options) if for_weight else None
+    if exchanged is None and not for_bias:
         return NotImplemented
-    d_x, d_weight, _ = aten.convolution_backward(grad, *options, [*output_mask[:2], False])
-    return d_x, d_weight, grad.sum([0, *range(2, grad.dim())])
+    wanted = [for_x, for_weight and exchanged is None, False]
+    d_x, d_weight, _ = aten.convolution_backward(grad, *options, wanted) if any(wanted) else [None] * 3
+    return d_x, d_weight if exchanged is None else exchanged, grad.sum([0, *range(2, grad.dim())]) if for_bias else None
 
 
 def _vector_norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
