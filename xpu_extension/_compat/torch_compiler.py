@@ -41,6 +41,7 @@ _SETTINGS = {
     "recompile_limit": 64,  # layers that a graph break separates share their code, and each may need a graph
     "accumulated_recompile_limit": 1024,
     "skip_nnmodule_hook_guards": False,
+    "record_runtime_overhead": False,  # two calls before each graph, which only mark a profile
 }
 
 
@@ -155,7 +156,7 @@ def through_autograd(
 
         return compile_graph
 
-    backend = aot_autograd(
+    backend: Any = aot_autograd(
         fw_compiler=compiler_for("forward"),
         bw_compiler=compiler_for("backward"),
         inference_compiler=compiler_for("inference"),
@@ -175,7 +176,7 @@ def through_autograd(
         mock.patch.object(MemoryFormatMeta, "from_tensor", _gradient_layout),
         _keeping_scalar_inputs(module),
     ):
-        compiled = backend(module, example_inputs)
+        compiled = backend(module, example_inputs).__wrapped__  # its caller is hidden from Dynamo already
     if not (metadata := context.fw_metadata if (context := TracingContext.try_get()) else None):
         return Compiled(compiled)
     metadata.bw_donated_idxs = []  # torch 2.11 takes its None for "some"
