@@ -236,6 +236,21 @@ def call_node(node: Any, grad: torch.Tensor) -> Any:
     return node.apply(*grads) if isinstance(node, torch.autograd.function.BackwardCFunction) else node(*grads)
 
 
+def node_of_base(tensor: torch.Tensor) -> Any:
+    """Asking a view could rebuild its node, which must not happen below autograd."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
+
+
+def gradient_taken_by(node: Any) -> tuple[torch.dtype, tuple[int, ...]]:
+    return (first := node._input_metadata[0]).dtype, tuple(first.shape)
+
+
+def embedding_options(node: Any) -> tuple[int, int, bool]:
+    """The last arguments of `embedding_dense_backward`. The node gives a padding index of -1 as unsigned."""
+    rows, padding = node._saved_weight_sym_argsize_0, node._saved_padding_idx
+    return rows, padding if padding < rows else -1, node._saved_scale_grad_by_freq
+
+
 def is_capturing(device_type: str) -> bool:
     """Whether a device graph is being captured, in which nothing may wait for a value."""
     return getattr(torch.get_device_module(device_type), "is_current_stream_capturing", bool)()

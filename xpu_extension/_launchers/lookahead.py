@@ -2,13 +2,16 @@
 
 A helper repeats the call on meta tensors and runs autograd's own formula for it, with our planners in place of kernels.
 It has to guess that the gradient lies as the result does. A wrong guess costs only a kernel that nothing uses.
+
+A few ops run forward on PyTorch's kernels and backward on ours. Those are found among the nodes behind a call's inputs.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,18 +19,33 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._base.threads import in_helper
 from .._compat import triton_jobs
-from .._compat.torch_api import call_composite, call_node, dispatching_to, schema_of
+from .._compat.torch_api import (
+    call_composite,
+    call_node,
+    dispatching_to,
+    embedding_options,
+    gradient_taken_by,
+    node_of_base,
+    schema_of,
+)
 from .._compat.triton_compiler import beside_others
 from .._runtime.backend import describe_device
 from .._runtime.signature import Signature, tensors_in
 from ..ops import OPS
-from ..ops.core.plan import Decline, Device, Tensor
+from ..ops.core.plan import Decline, Device, Tensor, contiguous_strides
 from ..ops.core.registry import Op
 from ..ops.core.variant import Variant, split
 
 aten = torch.ops.aten
+
+Formula = Callable[[torch.Tensor], object]
+"""Makes the calls of a backward pass, given its gradient."""
+
 _META = torch.device("meta")
 _ALLOCATORS = aten.empty, aten.empty_strided, aten.new_empty, aten.new_empty_strided
+
+MOST_NODES = 16
+"""That are looked at behind one call."""
 
 _seen: set[Hashable] = set()
 _signature_of = functools.cache(Signature)
@@ -98,6 +116,42 @@ def _run_backward(node: Any, grad: torch.Tensor) -> None:
             gradient.sum_to_size(leaf.shape).to(leaf.dtype)
 
 
+def _embedding_backward(rows: int, padding: int, scales: bool, grad: torch.Tensor) -> None:
+    aten.embedding_dense_backward(grad, grad.new_empty(grad.shape[:-1], dtype=torch.int64), rows, padding, scales)
+
+
+def _dropout_backward(grad: torch.Tensor) -> None:
+    aten.native_dropout_backward(grad, grad.new_empty(grad.shape, dtype=torch.bool), 2.0)
+
+
+def _formula_of(node: Any) -> Formula | None:
+    """The node itself cannot be called, since it holds real tensors."""
+    match node.name():
+        case "EmbeddingBackward0":
+            return functools.partial(_embedding_backward, *embedding_options(node))
+        case "NativeDropoutBackward0":
+            return _dropout_backward
+        case "AddmmBackward0" if node.next_functions[0][0]:
+            return lambda grad: grad.sum(0, keepdim=True)
+    return None
+
+
+def _formulas_behind(values: Sequence[Any], place: torch.device) -> Iterator[tuple[Formula, _Layout]]:
+    nodes = [node for tensor in tensors_in(values) if tensor.device == place and (node := node_of_base(tensor))]
+    for node in itertools.islice(nodes, MOST_NODES):
+        nodes += [source for source, _ in node.next_functions if source]
+        if formula := _formula_of(node):
+            dtype, shape = gradient_taken_by(node)
+            yield formula, _Layout(dtype, shape, contiguous_strides(shape), False)
+
+
+def _variants_of(formula: Formula, grad: _Layout, device: Device) -> list[Variant]:
+    planning = _Planning(device)
+    with contextlib.suppress(Exception), dispatching_to(planning):
+        formula(_empty(*grad))
+    return planning.variants
+
+
 def compile_backward(
     signature: Signature, values: Sequence[Any], variants: Sequence[Variant], place: torch.device, target: Any
 ) -> None:
@@ -105,7 +159,9 @@ def compile_backward(
     needed = tuple([tensor.requires_grad for tensor in tensors_in(values)])
     if any(needed) and (key := (signature.overload, needed, *variants)) not in _seen:
         _seen.add(key)
-        in_helper(_compile, signature, [_without_tensors(value, place) for value in values], place, target)
+        layouts = [_without_tensors(value, place) for value in values]
+        with contextlib.suppress(RuntimeError):  # a node of a nested tensor has no shape
+            in_helper(_compile, signature, layouts, list(_formulas_behind(values, place)), place, target)
 
 
 def _without_tensors(value: Any, place: torch.device) -> Any:
@@ -122,7 +178,10 @@ def _on_meta(value: Any) -> Any:
     return _empty(*value) if type(value) is _Layout else value
 
 
-def _compile(signature: Signature, values: list[Any], place: torch.device, target: Any) -> None:
+def _compile(
+    signature: Signature, values: list[Any], behind: list[tuple[Formula, _Layout]], place: torch.device, target: Any
+) -> None:
     with beside_others():
-        variants = backward_variants(signature, _on_meta(values), describe_device(place))
+        variants = backward_variants(signature, _on_meta(values), device := describe_device(place))
+        variants += [variant for pair in behind for variant in _variants_of(*pair, device)]
     triton_jobs.start(triton_jobs.jobs_for(variants, target), background=True)

@@ -150,6 +150,9 @@ FORWARDS = {
     "broadcast": lambda x, weight: x * weight,
     "cast": lambda x, weight: x.half(),
     "softmax": lambda x, weight: x.softmax(1),
+    "after an embedding": lambda x, weight: F.embedding(torch.arange(5, device=x.device), x).tanh(),
+    "after a dropout": lambda x, weight: torch.native_dropout(x, 0.25, True)[0].tanh(),
+    "after a linear layer": lambda x, weight: F.linear(x.detach()[None], x.new_ones(32, 32), weight).tanh(),
     "cross entropy": lambda x, weight: F.cross_entropy(x, torch.arange(len(x), device=x.device)),
 }
 
