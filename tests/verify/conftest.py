@@ -94,3 +94,8 @@ def one_huge_test_at_a_time(tmp_path_factory, device):
     with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
         yield
         torch.accelerator.empty_cache()
+
+
+def pytest_collectstart():
+    """Tables of cases draw their weights on import."""
+    torch.manual_seed(0)
