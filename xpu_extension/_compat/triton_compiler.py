@@ -19,6 +19,7 @@ from triton.compiler import ASTSource, code_generator
 from .._base.threads import is_helper
 from ..ops.core.plan import TYPE_NAMES, Kind, TargetFlag
 from ..ops.core.variant import Variant, leaves, nest
+from .triton_mangling import tell_nestings_apart
 from .triton_startup import finish_startup
 
 _lock = threading.RLock()
@@ -82,10 +83,14 @@ class _Warnings:
 
 
 code_generator.warnings = _Warnings()
+_KEY_SUFFIX = tell_nestings_apart()
 
 
 class _Source(ASTSource):
     cached_only = False
+
+    def hash(self) -> str:
+        return super().hash() + _KEY_SUFFIX
 
     def make_ir(self, *args: Any, **kwargs: Any) -> Any:
         """Triton calls this when its cache lacks the kernel."""

@@ -69,6 +69,11 @@ def transposed_and_summed(x):
     return x.transpose(1, 2).contiguous(), x.sum((0, 2))
 
 
+def merged_patches(x, weight):
+    patches = x.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5).flatten(3)
+    return F.layer_norm(patches, weight.shape, weight)
+
+
 def _residual_norm_inputs(new, rows, width):
     return new(rows, width, dtype=HALF), new(rows, width, dtype=HALF), new(width, dtype=HALF)
 
@@ -131,6 +136,13 @@ BLOCKS = [
         (2, 1700, 10),
         (8, 4096, 40),
         [["column", "row", "map"]],
+    ),
+    Block(
+        merged_patches,
+        lambda new, n, side, c: (new(n, side, side, c), new(4 * c)),
+        (3, 6, 8),
+        (64, 56, 96),
+        [["row"], ["row"]],
     ),
     Block(
         transposed_and_summed,
