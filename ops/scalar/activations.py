@@ -66,11 +66,18 @@ def _rough_normal(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return x * gate, gate + x * (tl.exp2(-0.7213475204444817 * x * x) * 0.3989422804014327)
 
 
+@jit
+def _rough_linear(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    gate = 1 / (1 + tl.exp2(x * (-1.4426950408889634 * a)))
+    return x * gate, gate * (1 + a * x * (1 - gate))
+
+
 FORMS = {"linear": _linear, "cubic": _cubic, "normal": _normal}
+_ROUGH_FORMS = FORMS | {"linear": _rough_linear, "normal": _rough_normal}
 
 
 def form_for(name: str, result: torch.dtype) -> Any:
-    return _rough_normal if name == "normal" and result in HALVES else FORMS[name]
+    return (_ROUGH_FORMS if result in HALVES else FORMS)[name]
 
 
 @jit
