@@ -240,6 +240,8 @@ def row_tile(width: int, is_fast: bool, is_heavy: bool) -> RowTile:
     columns, per_thread = power_of_two(width), 4 if width < 32 and width % 4 else 8 if is_heavy else 16
     # Sums within one warp need no barrier. Short rows fit in one anyway.
     threads = min(512, max(128 if is_heavy or columns < 512 else 32, columns // per_thread))
+    if width % 2 and 32 < columns <= 32 * per_thread:
+        threads = 32  # single elements would spread each row over several warps
     return RowTile(max(1, threads * per_thread // columns), columns, threads)
 
 

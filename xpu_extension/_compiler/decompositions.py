@@ -104,7 +104,11 @@ def _is_better_exchanged(weight: Tensor) -> bool:
     """Few outputs from inputs that fill no whole tile. cuDNN's choice of kernel for that can be ten times slower."""
     outputs, inputs, *window = [hint_of(size, 1) for size in weight.shape]
     return (
-        weight.dtype in HALVES and len(window) == 2 and outputs <= 64 < inputs and inputs % 64 > 0 and window != [1, 1]
+        weight.dtype in HALVES
+        and len(window) == 2
+        and outputs <= 64 < inputs < 256
+        and inputs % 64 > 0
+        and window != [1, 1]
     )
 
 

@@ -39,7 +39,7 @@ def bytes_read(part: Expression, access: Access | None = None) -> int:
 
 
 def _work(expression: Expression) -> int:
-    return sum([part.data.work for part in expression.walk() if part.kind is Kind.APPLY])
+    return sum([part.data.work if part.kind is Kind.APPLY else 4 * len(part.lookups) for part in expression.walk()])
 
 
 def is_worth_storing(value: Value, users: int) -> bool:

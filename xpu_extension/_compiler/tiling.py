@@ -20,6 +20,9 @@ from .program import Program, bytes_read
 
 BATCH, ROW, COLUMN = range(3)
 
+FEWEST_ROWS = 128
+"""For a sample to get programs of its own."""
+
 
 class Tiling(NamedTuple):
     space: Space | None
@@ -54,6 +57,8 @@ def tiling_of(group: Group, device: Device) -> Tiling:
     order = sorted(range(len(space.sizes)), key=lambda dim: leading[dim] or math.inf)
     if not space.across and not space.down:
         return _map_tiling(group, space, order, [access for access in traffic if not access.broadcasts])
+    if not space.across:
+        space = _by_sample(group, space)
     columns = [dim for dim in order if (dim in space.across if space.across else dim not in space.down)]
     rows = [dim for dim in order if (dim in space.down if space.down else dim not in space.across)]
     axes = [dim for dim in order if dim not in rows + columns], rows, columns
@@ -77,6 +82,13 @@ def tiling_of(group: Group, device: Device) -> Tiling:
     chain = 32 if any([dtype in HALVES for dtype in streamed]) else 2
     tile, splits = fused.dealt(device, tile, height, batches * cdiv(width, tile.columns), read, chain)
     return Tiling(space, axes, counts, tile, splits, fast)
+
+
+def _by_sample(group: Group, space: Space) -> Space:
+    """With the samples among the columns, a value for each sample and channel is read once, and not on every row."""
+    small = [at for part, at in group.loads if not part.arguments and at.distinct * FEWEST_ROWS <= group.count]
+    down = space.down.intersection(*[dims for at in small if (dims := space.broadcast(at) & space.down)])
+    return space._replace(down=down) if space.count(down) >= FEWEST_ROWS else space
 
 
 def _in_memory(group: Group) -> list[tuple[Expression, Access]]:

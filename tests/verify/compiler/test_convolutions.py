@@ -1,4 +1,4 @@
-"""A weight's gradient with the input and the gradient exchanged."""
+"""Convolutions for which cuDNN is called in another way."""
 
 import pytest
 import torch
@@ -36,3 +36,17 @@ def test_the_gradients_are_right(name, trains_all, device):
     check_function(convolved, build, device)
     whole = planned_offline(convolved, build()).whole
     assert ("flip" in whole, whole.count("convolution_backward")) == (is_exchanged, 1 + (is_exchanged and trains_all))
+
+
+@pytest.mark.parametrize(("width", "is_transposed"), [(1, True), (8, True), (24, False), (64, True)])
+def test_groups_that_cudnn_would_pad_keep_their_layout(width, is_transposed, device):
+    def convolved(x, weight):
+        return F.conv2d(x, weight, groups=2)
+
+    def build():
+        return [
+            torch.randn(shape).bfloat16().requires_grad_() for shape in ((2, 2 * width, 4, 5), (2 * width, width, 3, 3))
+        ]
+
+    check_function(convolved, build, device, is_fused=is_transposed)
+    assert any(planned_offline(convolved, build()).forms) == is_transposed

@@ -74,6 +74,15 @@ def merged_patches(x, weight):
     return F.layer_norm(patches, weight.shape, weight)
 
 
+def biased_windows(scores, table, index):
+    return (scores + table[index].permute(2, 0, 1)).softmax(-1)
+
+
+def gated_by_sample(x, gate):
+    gated = x * gate
+    return gated.sum((0, 1)), *torch.var_mean(gated, (0, 1))
+
+
 def _residual_norm_inputs(new, rows, width):
     return new(rows, width, dtype=HALF), new(rows, width, dtype=HALF), new(width, dtype=HALF)
 
@@ -145,6 +154,20 @@ BLOCKS = [
         [["row"], ["row"]],
     ),
     Block(
+        biased_windows,
+        lambda new, n, h, w: (new(n, h, w, w).detach(), new(9, h).detach(), torch.randint(9, (w, w))),
+        (64, 1, 33),
+        (4096, 3, 49),
+        [["indirect", "row"]],
+    ),
+    Block(
+        gated_by_sample,
+        lambda new, n, pixels, c: (new(n, pixels, c).detach(), new(n, 1, c).detach()),
+        (3, 130, 12),
+        (96, 784, 120),
+        [["column"]],
+    ),
+    Block(
         transposed_and_summed,
         lambda new, *shape: [new(shape).detach()],
         (3, 5, 3000),
@@ -166,6 +189,11 @@ def planned(name, size, target="sm_90"):
 def test_forms(name, size):
     found = planned(name, size)
     assert (found.forms, tuple(found.whole)) == (BY_NAME[name].forms, BY_NAME[name].whole)
+
+
+def test_a_value_for_each_sample_is_read_before_the_loop():
+    variant = planned("gated_by_sample", "large").variants[0]
+    assert len(dict(zip(variant.kernel.arg_names, variant.parameters, strict=True))["fixed"]) == 1
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

@@ -1,4 +1,4 @@
-"""Two calls of one helper whose tuples hold as many numbers, but nested differently. Only the compiler confuses them."""
+"""Two calls of one helper whose tuples differ only in how they nest. The compiler could confuse them."""
 
 import re
 

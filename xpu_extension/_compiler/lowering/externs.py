@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..._compat.torch_api import spread_arguments
+from ..._compat.torch_symbols import hint_of
 from ...ops.core.plan import AS_IT_COMES, Decline, Device, Plan, Tensor, contiguous_strides
 from ..access import in_order, strided
 from ..ir import Bind, Buffer, Extern, Value, View, load
@@ -27,9 +28,17 @@ def channels_last(shape: Sequence[int]) -> tuple[int, ...]:
     return sample, channel, *spatial
 
 
-def runs_channels_last(op: Any, dtype: torch.dtype, shape: Sequence[int]) -> bool:
+def runs_channels_last(node: Any, dtype: torch.dtype, shape: Sequence[int]) -> bool:
     """Tensor cores take images that way, so given any other, cuDNN transposes each one in and out."""
-    return op in CONVOLUTIONS and len(shape) == 4 and dtype in (torch.float16, torch.bfloat16, torch.float32)
+    is_image = len(shape) == 4 and dtype in (torch.float16, torch.bfloat16, torch.float32)
+    return is_image and node.target in CONVOLUTIONS and not _pads_groups(node)
+
+
+def _pads_groups(convolution: Any) -> bool:
+    """Groups of a width that fills no tile, as RegNet's 24. cuDNN pads them, five times slower from channels_last."""
+    count = CONVOLUTIONS[convolution.target]
+    width, groups = hint_of(convolution.args[count - 1].meta["val"].shape[1], 1), convolution.args[count + 6]
+    return groups != 1 and width % 32 > 0 and 32 % width > 0
 
 
 def skips_pixels(convolution: Any) -> bool:
@@ -90,9 +99,16 @@ def _layout(buffer: Buffer) -> Any:
 
 
 def call(
-    program: Program, overload: Any, arguments: Sequence[Any], results: Sequence[Buffer | None]
+    program: Program,
+    overload: Any,
+    arguments: Sequence[Any],
+    results: Sequence[Buffer | None],
+    changed: Buffer | None = None,
 ) -> list[Value | None]:
-    """`results` has a buffer for each tensor that the op returns, or None to drop it."""
+    """`results` has a buffer for each tensor that the op returns, or None to drop it.
+
+    An op that returns none of them may write to an argument, which is then `changed`.
+    """
     reads, writes = _buffers(arguments), [buffer for buffer in results if buffer]
     for buffer in writes if overload.is_view else ():
         buffer.storage = reads[0]
@@ -104,7 +120,6 @@ def call(
 
     assert program.node
     # A step that overwrites an input waits for its readers' results, so even a call without any has one.
-    program.steps.append(
-        Extern(program.node, emit, reads, writes or [Buffer(torch.bool, (), ())], next(program.orders))
-    )
+    writes = writes or [changed or Buffer(torch.bool, (), ())]
+    program.steps.append(Extern(program.node, emit, reads, writes, next(program.orders)))
     return [value_in(buffer) if buffer else None for buffer in results]

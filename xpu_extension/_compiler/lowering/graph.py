@@ -18,7 +18,7 @@ from ..access import strided
 from ..ir import Buffer, Loop, Value, View, cast, load
 from ..pieces import NUMBERS, Piece, example_of, is_overwrite, tensors_of
 from ..program import Program, is_worth_storing, lies_as
-from . import externs
+from . import externs, in_place
 from .externs import each
 from .planners import registered
 from .rules import RULES, Context
@@ -61,7 +61,7 @@ def demands_of(piece: Piece) -> tuple[dict[Node, Demand], frozenset[Node]]:
             if op.is_view:
                 wanted.append((source, Demand.EXACT))
             elif source is base_of(source) and any(
-                [externs.runs_channels_last(op, one.dtype, one.shape) for one in tensors_of(source)]
+                [externs.runs_channels_last(node, one.dtype, one.shape) for one in tensors_of(source)]
             ):
                 wanted.append((source, Demand.CHANNELS_LAST))
             elif op not in externs.CONVOLUTIONS:
@@ -102,7 +102,8 @@ class Lowering:
 
     def _update(self, target: Value, source: Value) -> Iterator[tuple[Value, Value]]:
         """Through a buffer, since the new value may need old ones. That buffer vanishes where the two fuse."""
-        if target.numel:
+        is_done = source.stored and source.expression.data.storage is target.expression.data
+        if target.numel and not (is_done and source.stored == target.stored):
             expression = cast(self.program.broadcast(source, target.shape), target.dtype)
             yield target, self.program.stored(Value(expression, target.shape))
 
@@ -118,6 +119,13 @@ class Lowering:
             context = Context(self.program, self.device, op, results[0].dtype, self.sizes.shape(results[0]))
             if op in RULES and (value := RULES[op](context, *arguments)) is not None:
                 return value
+            if (
+                self._demands.get(node) is not Demand.EXACT
+                and node not in self._returned
+                and in_place.may_overwrite(node)
+            ):
+                arguments = self._arguments(node, lambda source: self._argument(source, False))
+                return in_place.overwritten(self.program, op, arguments)
             if registered(op):
                 arguments = self._arguments(node, lambda source: self._argument(source, not _takes_any_layout(op)))
                 if values := externs.planned(self.program, self.device, op, arguments):
@@ -126,7 +134,7 @@ class Lowering:
 
     def _called(self, node: Node, op: Any) -> Any:
         def is_last(example: Any) -> bool:
-            is_better = externs.runs_channels_last(op, example.dtype, example.shape) and self.may_fuse(node)
+            is_better = externs.runs_channels_last(node, example.dtype, example.shape) and self.may_fuse(node)
             return is_better and not (self.device.type == "cpu" and externs.skips_pixels(node))
 
         def argument(source: Node) -> Any:
