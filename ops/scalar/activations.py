@@ -67,8 +67,13 @@ def _rough_normal(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 
 @jit
+def rough_sigmoid(x: tl.tensor, slope: tl.tensor = 1.0) -> tl.tensor:
+    return 1 / (1 + tl.exp2(x * (-1.4426950408889634 * slope)))
+
+
+@jit
 def _rough_linear(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    gate = 1 / (1 + tl.exp2(x * (-1.4426950408889634 * a)))
+    gate = rough_sigmoid(x, a)
     return x * gate, gate * (1 + a * x * (1 - gate))
 
 

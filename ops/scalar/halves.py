@@ -15,7 +15,7 @@ from ..core.dtypes import HALVES, convert
 from ..core.language import jit, tl
 from ..core.plan import Tensor
 from . import libdevice
-from .activations import rough_normal_tail, sigmoid
+from .activations import rough_normal_tail, rough_sigmoid, sigmoid
 from .rectifiers import log1p_exp
 
 
@@ -27,11 +27,6 @@ def _exp(x: tl.tensor) -> tl.tensor:
 @jit
 def _expm1(x: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(x) < 0.0078125, x * (1 + 0.5 * x), _exp(x) - 1)
-
-
-@jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp2(x * -1.4426950408889634))
 
 
 @jit
@@ -57,7 +52,7 @@ _CHEAPER = {
     libdevice.expm1: _expm1,
     libdevice.tanh: _tanh,
     libdevice.erf: _erf,
-    sigmoid: _sigmoid,
+    sigmoid: rough_sigmoid,
     log1p_exp: _log1p_exp,
 }
 

@@ -47,7 +47,7 @@ def _batch(groups: Sequence[Group]) -> Extern:
         return []
 
     origins = [result.origin for result in results if result.origin]
-    return Extern(origins[0], emit, sources, results, groups[0].order, "copy_", origins[1:])
+    return Extern(origins[0], emit, sources, results, groups[0].order, casts=origins)
 
 
 def with_casts_batched(nodes: Sequence[Node]) -> list[Node]:

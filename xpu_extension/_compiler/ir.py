@@ -180,8 +180,8 @@ class Extern:
     order: int
     served: str | None = None
     """The overload, if its planner is ours."""
-    others: Sequence[Node] = ()
-    """Further nodes whose work it does."""
+    casts: Sequence[Node] = ()
+    """If it is a batch of casts, their nodes."""
 
 
 Step = Loop | Extern

@@ -21,6 +21,7 @@ from .._runtime.signature import has_memory
 from ..ops import OPS
 from ..ops.core.plan import VECTOR_BYTES, Decline, Device, Plan, Tensor
 from ..ops.core.variant import Variant, split
+from ..ops.movement.multi_copy import multi_copy
 from . import scheduling
 from .batching import with_casts_batched
 from .codegen import Body
@@ -212,10 +213,13 @@ def _plan(
             if node.emit is None:
                 continue
             writer.tensors |= zip(node.writes, node.emit(writer.plan, writer.bind), strict=False)
-            origins = [node.node, *node.others]
-            where = "on our own kernel" if node.served else "left to PyTorch"
-            planned.whole.update([(str(one.target), where) for one in origins])
-            planned.counts.update([node.served] * len(origins) if node.served else [])
+            origins = [*node.casts] or [node.node]
+            if node.casts:
+                planned.groups.append(Fused("map", origins, multi_copy.src, finishes=False))
+                planned.counts[GROUP] += 1
+            else:
+                planned.whole[str(node.node.target), "on our own kernel" if node.served else "left to PyTorch"] += 1
+                planned.counts.update([node.served] if node.served else [])
         else:
             origins = _origins(node)
             try:

@@ -93,11 +93,17 @@ class _Planning:
         return results[0] if len(results) == 1 else results or None
 
 
+@contextlib.contextmanager
+def _guessing(device: Device) -> Iterator[_Planning]:
+    """An error ends the guess, which keeps the kernels that were planned until then."""
+    with contextlib.suppress(Exception), dispatching_to(planning := _Planning(device)):
+        yield planning
+
+
 def backward_variants(signature: Signature, values: Sequence[Any], device: Device) -> list[Variant]:
     """As far as they can be told. `values` are meta tensors and constants."""
     (first, *args), kwargs = signature.spread(values)
-    planning = _Planning(device)
-    with contextlib.suppress(Exception), dispatching_to(planning):
+    with _guessing(device) as planning:
         first = first.clone() if schema_of(signature.overload).is_mutable else first  # a leaf cannot be written
         result = tree_leaves(signature.callable_with(values)(first, *args, **kwargs))[0]
         if planning.last is signature.op:  # autograd takes some ops apart on the meta device
@@ -146,8 +152,7 @@ def _formulas_behind(values: Sequence[Any], place: torch.device) -> Iterator[tup
 
 
 def _variants_of(formula: Formula, grad: _Layout, device: Device) -> list[Variant]:
-    planning = _Planning(device)
-    with contextlib.suppress(Exception), dispatching_to(planning):
+    with _guessing(device) as planning:
         formula(_empty(*grad))
     return planning.variants
 

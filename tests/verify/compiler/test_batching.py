@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import xpu_extension
 from tests.verify.compiler.harness import check_function, compiled, planned_offline
+from xpu_extension._compiler import batching
 
 
 def kernels_of(function, arguments):
@@ -71,10 +72,36 @@ def test_only_whole_casts_that_can_move_are_batched(name, device):
     torch.testing.assert_close((found, ours), (function(*theirs), theirs), rtol=0, atol=0, check_stride=True)
 
 
-def test_large_casts_and_those_of_changing_size_keep_their_own_launch():
-    def casts(a, b):
-        return a.half(), b.half()
+def casts(a, b):
+    return a.half(), b.half()
 
+
+def test_a_batch_is_a_group_to_explain_and_the_report(device):
+    ours = xpu_extension.compile(casts)
+    with xpu_extension.use_open_triton(device=device.type, check=True) as report:
+        ours(*[torch.randn(8).to(device) for _ in range(2)])
+    (graph,) = xpu_extension.explain(ours).graphs
+    assert [(group.form, len(group.ops)) for group in graph.groups] == [("map", 2)]
+    assert not graph.not_fused
+    assert report.hits["fused_group"] == 1
+    assert not report.mismatches
+
+
+def test_check_finds_a_wrong_batch(device, monkeypatch):
+    copy_slices = batching.copy_slices
+    monkeypatch.setattr(
+        batching, "copy_slices", lambda plan, pairs: copy_slices(plan, [(to, pairs[0][1]) for to, _ in pairs])
+    )
+    given = [torch.randn(8).to(device) for _ in range(2)]
+    with (
+        pytest.warns(RuntimeWarning, match="check failed"),
+        xpu_extension.use_open_triton(device=device.type, check=True) as report,
+    ):
+        compiled(casts)(*given)
+    assert len(report.mismatches) == 1
+
+
+def test_large_casts_and_those_of_changing_size_keep_their_own_launch():
     assert "multi_copy" not in kernels_of(casts, [torch.empty(2**22 + 8) for _ in range(2)])
     changing = [torch.empty(24) for _ in range(2)]
     torch._dynamo.mark_dynamic(changing[0], 0)
