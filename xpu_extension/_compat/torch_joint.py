@@ -45,8 +45,12 @@ def _stop(*arguments: Any, **options: Any) -> NoReturn:
     raise _Traced(arguments[0])
 
 
+def has_offset(example: Tensor) -> bool:
+    return not statically_known_true(example.storage_offset() == 0)
+
+
 def is_whole(example: Tensor) -> bool:
-    return statically_known_true(example.storage_offset() == 0) and is_non_overlapping_and_dense_or_false(example)
+    return not has_offset(example) and is_non_overlapping_and_dense_or_false(example)
 
 
 def kind_of_call(inputs: Sequence[Any]) -> str | None:
@@ -54,9 +58,9 @@ def kind_of_call(inputs: Sequence[Any]) -> str | None:
     tensors = [one for one in inputs if not isinstance(one, torch.SymInt)]
     if not tensors or not all([type(one) is FunctionalTensor for one in tensors]):
         return None
-    if any([one.is_conj() or one.is_neg() or not statically_known_true(one.storage_offset() == 0) for one in tensors]):
+    if any([one.is_conj() or one.is_neg() for one in tensors]):
         return None
-    layouts = [(one.shape, one.stride(), one.dtype, one.device, one.requires_grad) for one in tensors]
+    layouts = [(one.shape, one.stride(), one.dtype, one.device, one.requires_grad, has_offset(one)) for one in tensors]
     places = sorted({"cpu", *[one.device.type for one in tensors]} - {"meta"})
     autocast = [torch.is_autocast_enabled(place) and torch.get_autocast_dtype(place) for place in places]
     sizes = [one for one in inputs if isinstance(one, torch.SymInt)]

@@ -25,6 +25,7 @@ from .graph import CompiledGraph, count_fallback
 from .layers import outline_layers
 from .lowering.rules import RULES
 from .masks import drop_known_masks
+from .pieces import takes_offsets
 from .rewrites import rewritten
 from .round_trips import drop_round_trips
 from .saving import save_copies_of_changed_inputs, save_sources_of_extrema
@@ -39,7 +40,6 @@ _NO_DOUBLE_BACKWARD = (
 )
 _LARGE_GRAPH = 100
 """Nodes. The kernels of a smaller one are compiled before a process has started."""
-_BY_OFFSET = aten.as_strided.default, aten.as_strided_scatter.default
 _KEPT = aten.cat, aten.scatter_add, aten.index_add, dropout_mask.overloadpacket
 _RECOMPUTED = [packet for packet in dict.fromkeys([op.overloadpacket for op in RULES]) if packet not in _KEPT]
 """What our groups fuse is cheap to compute again, and PyTorch's partitioner knows only some of those ops."""
@@ -126,7 +126,7 @@ class Capture:
             drop_known_masks(module.graph)
             share_seeds(module.graph)
         drop_round_trips(module.graph)
-        self._takes_offsets |= any([module.graph.find_nodes(op="call_function", target=op) for op in _BY_OFFSET])
+        self._takes_offsets |= takes_offsets(module.graph)
         # Eager draws other masks, and a reentrant checkpoint's second pass runs another graph than its first.
         self.sizes.is_pinned |= bool(module.graph.find_nodes(op="call_function", target=dropout_mask))
         self.graphs.append(CompiledGraph(module, role, self._visible if role == "forward" else None))

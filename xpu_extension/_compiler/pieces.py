@@ -51,6 +51,12 @@ def is_pure(op: Any) -> bool:
     return op.namespace in ("aten", "prims") and is_repeatable and not schema_of(op).is_mutable
 
 
+def takes_offsets(graph: Graph) -> bool:
+    """Whether some op names a place in a tensor's storage, and not in the tensor."""
+    ops = torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default
+    return any([graph.find_nodes(op="call_function", target=op) for op in ops])
+
+
 def is_overwrite(node: Node) -> bool:
     """How a graph ends if it changes an input."""
     if node.target is not torch.ops.aten.copy_.default or node.users or len(node.all_input_nodes) != 2:

@@ -21,7 +21,7 @@ from .._compat import torch_joint
 from .._compat.torch_compiler import storage_of
 from .._compat.torch_symbols import hint_of
 from .decompositions import DECOMPOSITIONS
-from .pieces import example_of, storages_of, tensors_of
+from .pieces import example_of, storages_of, takes_offsets, tensors_of
 
 _library = torch.library.Library("xpu_extension", "FRAGMENT")
 _library.define("layer(int template, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
@@ -113,6 +113,12 @@ class _Opaque(torch.autograd.Function):
         return None, *map(results.get, range(len(joint.inputs)))
 
 
+def _holds_at_offsets(joint: torch_joint.Joint, inputs: Sequence[Any]) -> bool:
+    """It was traced on tensors that start where their storage does."""
+    slices = {at for at, one in enumerate(inputs) if isinstance(one, Tensor) and torch_joint.has_offset(one)}
+    return not slices or (slices.isdisjoint(joint.changed) and not takes_offsets(joint.module.graph))
+
+
 class Layer:
     """The target of a node in Dynamo's graph. Without a template it runs its module."""
 
@@ -138,7 +144,7 @@ class Layer:
         if key not in self.templates:
             self.templates[key] = None
             joint = torch_joint.traced(self._module, inputs, DECOMPOSITIONS)
-            if joint and not (joint.changed and self._has_overlap):
+            if joint and not (joint.changed and self._has_overlap) and _holds_at_offsets(joint, inputs):
                 with contextlib.suppress(Unsuitable):
                     self.templates[key] = Template(joint)
         return self.templates[key]

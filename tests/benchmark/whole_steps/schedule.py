@@ -85,7 +85,8 @@ class Schedule:
         for job in list(self.pending):
             present = self.starting + self.waiting
             fits = job.needs + sum(other.needs for other in present) <= self.memory
-            if not present or (fits and len(self.starting) < self.most_jobs):
+            # One at a time, nothing is gained by waiting, and a run that is cut short keeps its timings.
+            if not present or (fits and len(self.starting) < self.most_jobs and self.most_jobs > 1):
                 cache = Path(wave.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
                 job.child = wave.enter_context(
                     Child(self.measure or measure, job.name, job.column, self.results.device, cache)

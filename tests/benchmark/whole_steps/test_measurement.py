@@ -120,6 +120,13 @@ def test_a_failure_costs_only_its_own_entry(seconds, errors, run, monkeypatch):
     assert {name: row["ours"].get("error") for name, row in saved(run).items()} == errors
 
 
+def test_one_at_a_time_each_job_is_timed_before_the_next_starts(run, monkeypatch, capsys):
+    monkeypatch.setattr(schedule, "measure", failing)
+    Schedule(run, [Job("fine", column, 1) for column in ("native", "ours")], float("inf"), 1, 60).run()
+    columns = [line.split(":")[0] for line in capsys.readouterr().out.splitlines()]
+    assert columns == ["fine, native"] * 2 + ["fine, ours"] * 2
+
+
 def test_jobs_share_the_memory_and_are_timed_alone(run, monkeypatch):
     """In gigabytes. A waiting job keeps 1, and "greedy" takes more than its estimate."""
     estimates = {"a": 4, "b": 4, "large": 9, "greedy": 2, "c": 3}

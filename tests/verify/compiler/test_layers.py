@@ -95,6 +95,7 @@ COPIED = {
     "leaves gradients off": Stack(switches_gradients_off, switched_on),
     "constant": Stack(lambda self, x: gated(self, x) * torch.tensor([1.0, 2] * 4, device=x.device)),
     "output changed later": Stack(gated, lambda x: x.mul_(2)),
+    "takes a slice": Stack(lambda self, x: gated(self, x) + x[-1], lambda x: torch.cat([x * 2, x])[3:7]),
     "two outputs": Stack(lambda self, x: (gated(self, x), x > 0), lambda pair: pair[0] * pair[1]),
 }
 
@@ -127,6 +128,15 @@ TRACED_EACH = {
 def test_what_a_template_cannot_stand_for(name, traces, device):
     compare(copy.deepcopy(TRACED_EACH[name]), device, rows(device))
     assert traces["copies"] == 0
+
+
+@pytest.mark.parametrize(
+    "body", [lambda self, x: x.as_strided((4, 8), (8, 1), 0).sin(), lambda self, x: x[1:].mul_(2).sum(0) + x]
+)
+def test_a_slice_whose_place_matters(body, traces, device):
+    with torch.no_grad():
+        compare(Stack(body, lambda x: torch.cat([x * 2, x, x])[3:7]), device, rows(device))
+    assert traces["copies"] <= 1  # the first layer takes a whole tensor
 
 
 @pytest.mark.parametrize("between", [lambda x: x.t().contiguous().t(), lambda x: x.sum(0).expand(4, 8) + 1])
