@@ -155,7 +155,10 @@ def _copy(nodes: Sequence[Node], values: dict[Node, Node], template: Template, o
     graph = opaque.graph
     with graph.inserting_before(opaque):
         for node in nodes:
-            values[node] = new = graph.node_copy(node, values.__getitem__)
+            # Not `node_copy`, which for a name that is taken tries each number from the first.
+            arguments = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = new = graph.create_node(node.op, node.target, *arguments)
+            new.meta = dict(node.meta)
             torch_joint.adopt(new, opaque, call)
             if node.op == "get_attr":
                 new.target = f"layer_{template.number}_{node.target}"
