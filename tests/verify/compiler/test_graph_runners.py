@@ -9,7 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tests.verify.compiler.against_eager import GRAPH, Gated, check, fusing, rows, with_compiled_copy
+from tests.verify.compiler.against_eager import (
+    GRAPH,
+    Gated,
+    assert_close,
+    check,
+    fusing,
+    rows,
+    step,
+    with_compiled_copy,
+)
 from xpu_extension import compile
 
 pytestmark = pytest.mark.usefixtures("each_launcher")
@@ -62,6 +71,17 @@ def test_results_that_are_passed_on_as_they_come(device):
     functions = with_compiled_copy(lambda x: doubled(x.sin())[0].sin(), device)
     for length in (4, 6):
         check(*functions, device, rows(device, length, 8))
+
+
+@pytest.mark.parametrize("turn", [lambda z, y: z * 1j, lambda z, y: z / (2 - 1j), lambda z, y: z * torch.polar(y, y)])
+def test_complex_ops_between_groups(turn, device):
+    def turned(x, y):
+        return torch.view_as_real(turn(torch.view_as_complex(x * 2), y.exp())).tanh()
+
+    given = rows(device, 4, 2), rows(device, 4)
+    with fusing(device, strict=False):
+        ours = step(compile(turned), *given)
+    assert_close(ours, step(turned, *given))
 
 
 def test_attention(device):

@@ -110,7 +110,7 @@ def call(
     An op that returns none of them may write to an argument, which is then `changed`.
     """
     reads, writes = _buffers(arguments), [buffer for buffer in results if buffer]
-    for buffer in writes if overload.is_view else ():
+    for buffer in writes if overload.is_view and reads else ():  # autograd conjugates a number by a view
         buffer.storage = reads[0]
 
     def emit(plan: Plan, bind: Bind) -> list[Tensor]:
