@@ -21,7 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import TensorVariable
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
@@ -130,6 +130,14 @@ def _keeping_scalar_inputs(module: GraphModule) -> Any:
     return mock.patch.object(TensorifyState, "should_specialize", lambda name: name in names or usual(name))
 
 
+def _without_first_call_check(context: Any) -> None:
+    """AOTAutograd checks custom ops at a graph's first call, under a dispatch mode.
+
+    That mode turns off lazy conjugation inside every op, so a complex `pinv` comes out wrong.
+    """
+    context._is_first = False
+
+
 class Compiled(NamedTuple):
     function: Callable[..., Any] | None
     """None if a changed input overlaps another. It would hold only for that overlap, and nothing guards it."""
@@ -174,6 +182,7 @@ def through_autograd(
         mock.patch.object(graph_compile, "_log_joint_graph", lambda *_: None),
         mock.patch.object(graph_compile, "_log_fw_bw_graphs", lambda *_: (None, None)),
         mock.patch.object(MemoryFormatMeta, "from_tensor", _gradient_layout),
+        mock.patch.object(runtime_wrappers._FirstInvocationContext, "__init__", _without_first_call_check),
         _keeping_scalar_inputs(module),
     ):
         compiled = backend(module, example_inputs).__wrapped__  # its caller is hidden from Dynamo already

@@ -355,6 +355,16 @@ def test_a_result_that_lies_otherwise_than_its_fake(planned, device, block):
     assert_close(ours, flattened(x))
 
 
+def test_the_first_call_of_an_op_that_conjugates_inside(device):
+    def inverted(x):
+        return torch.view_as_real(torch.linalg.pinv(torch.view_as_complex(x * 2))).tanh()
+
+    x = (torch.eye(3)[..., None] + torch.rand(3, 3, 2) / 4).to(device).requires_grad_()
+    with fusing(device, strict=False):
+        ours = step(compile(inverted), x)
+    assert_close(ours, step(inverted, x))
+
+
 def test_item_breaks_the_graph_quietly(device, monkeypatch):
     def scaled(x):
         return (x * 2).tanh() * (x + 1).sum().item()
