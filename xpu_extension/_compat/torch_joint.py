@@ -18,6 +18,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .torch_symbols import is_data_dependent
+
 _PASS, _CHECKPOINT = "partitioner_tag", "ac_graph_id"
 
 
@@ -119,8 +121,7 @@ def _joint_of(module: GraphModule, fakes: Sequence[Any]) -> Joint | None:
                 joint.gradients[at] = node
             case _:
                 return None
-    is_late = any([node.meta.get("unbacked_bindings") for node in nodes])
-    return None if is_late or len(joint.inputs) != len(fakes) else joint
+    return None if any(map(is_data_dependent, nodes)) or len(joint.inputs) != len(fakes) else joint
 
 
 def adopt(node: Node, beside: Node, call: Node) -> None:

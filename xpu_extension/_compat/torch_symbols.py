@@ -7,6 +7,8 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -25,6 +27,17 @@ def _numbers_in(example: Any) -> Iterator[Any]:
 def free_in(example: Any) -> set[Any]:
     numbers = [number for leaf in tree_leaves(example) for number in _numbers_in(leaf)]
     return {symbol for number in numbers if isinstance(number, _SYMBOLIC) for symbol in number.node.expr.free_symbols}
+
+
+def is_data_dependent(node: Node) -> bool:
+    """Whether only running it tells a size or a number, as with `nonzero`.
+
+    PyTorch marks such a node, unless it has seen the same op on the same tensor before.
+    """
+    if node.meta.get("unbacked_bindings"):
+        return True
+    unbacked = set(free_unbacked_symbols(list(free_in(node.meta.get("val")))))
+    return bool(unbacked) and not unbacked <= free_in([source.meta.get("val") for source in node.all_input_nodes])
 
 
 def _symbol_of(number: Any) -> Any:

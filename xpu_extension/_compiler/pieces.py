@@ -71,7 +71,7 @@ def _fits_a_plan(node: Node, in_python: Collection[Node]) -> bool:
     example, sources = example_of(node), node.all_input_nodes
     if node.target is operator.getitem:
         return sources[0] not in in_python
-    if node.meta.get("unbacked_bindings") or "val" not in node.meta:
+    if "val" not in node.meta or symbols.is_data_dependent(node):
         return False
     if not is_overload(node.target):
         return isinstance(example, NUMBERS) and not any(map(tensors_of, sources)) and symbols.is_arithmetic(node.target)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import xpu_extension
+from tests.verify.compiler import harness
 from tests.verify.compiler.against_eager import assert_close, check, rows, step, with_compiled_copy
 from xpu_extension._compiler import capture, layers, templates
 
@@ -181,3 +182,28 @@ def test_changing_sizes(traces, device):
         check(eager, compiled, device, rows(device, height, 8))
         assert traces["copies"] == 3
     assert len(compiled.forward.captured.captures) == 2
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda y, index: y * y[index.nonzero()[:, 0]].sum(0),
+        lambda y, index: y.index_fill(0, index, y.mean()),  # its backward pass calls `unique`
+    ],
+)
+@pytest.mark.usefixtures("traces")
+def test_layers_with_sizes_that_follow_the_data(pick, device):
+    class Picking(Layer):
+        def forward(self, x, index):
+            return pick(gated(self, x), index)
+
+    stack = nn.ModuleList(Picking(None, index) for index in range(4)).to(device)
+
+    def picked(x, first, second):
+        for layer, index in zip(stack, (first, first, second, second), strict=True):
+            x = layer(x, index)
+        return x
+
+    given = rows(device), *[torch.tensor(index, device=device) for index in ([0, 0, 2], [1, 2, 3])]
+    with xpu_extension.use_open_triton(False):
+        assert_close(step(harness.compiled(picked), *given), step(picked, *given))
