@@ -24,6 +24,7 @@ Decomposition = Callable[..., Any]
 _ALWAYS = """
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training native_batch_norm
     native_batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward native_group_norm native_group_norm_backward
+    _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
     native_dropout_backward slice_backward select_backward stack glu glu_backward mse_loss mse_loss_backward
     smooth_l1_loss smooth_l1_loss_backward binary_cross_entropy_with_logits rsub tril triu isinf nan_to_num
     _prelu_kernel _prelu_kernel_backward detach transpose unbind

@@ -355,6 +355,17 @@ def test_a_result_that_lies_otherwise_than_its_fake(planned, device, block):
     assert_close(ours, flattened(x))
 
 
+def test_a_half_precision_batch_norm_by_its_newer_op(device):
+    """Left whole, it gives running statistics of another dtype than its fake's."""
+
+    def normed(x, *state):
+        return torch.ops.aten._batch_norm_with_update(x * 2, *state, 0.1, 1e-5)[0]
+
+    given = [one.to(torch.bfloat16) for one in (rows(device), rows(device, 8), rows(device, 8))]
+    given += [torch.ones(8, dtype=torch.bfloat16, device=device) for _ in range(2)]
+    check(normed, compile(normed), device, *given, tolerance=3e-2)
+
+
 def test_the_first_call_of_an_op_that_conjugates_inside(device):
     def inverted(x):
         return torch.view_as_real(torch.linalg.pinv(torch.view_as_complex(x * 2))).tanh()
