@@ -89,6 +89,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all the cases and libraries again
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings list their frozen objects as leaks
+
+
 def needs_fp64(item):
     """As far as can be told before it runs. A case skips itself when it builds its arguments."""
     if hasattr(item, "callspec") and "device" in inspect.signature(item.function).parameters:
