@@ -143,6 +143,11 @@ def _vector_norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = F
     return (wide * wide).sum(dim, keepdim).sqrt().to(x.dtype)
 
 
+def _unique(x: Tensor, is_sorted: bool = True, return_inverse: bool = False) -> Any:
+    """torch 2.11 has no fake of it, so it runs it on zeros and takes every result to have one element."""
+    return aten._unique2(x, is_sorted, return_inverse)[:2]
+
+
 def _table() -> dict[Any, Decomposition]:
     table = pytorchs_decompositions(_ALWAYS.split())
     for name, at in _NORMS.items():
@@ -165,6 +170,7 @@ def _table() -> dict[Any, Decomposition]:
         aten.convolution.default: _convolution,
         aten.convolution_backward.default: _convolution_backward,
         aten.linalg_vector_norm.default: _vector_norm,
+        aten._unique.default: _unique,
     }
 
 

@@ -366,6 +366,26 @@ def test_a_half_precision_batch_norm_by_its_newer_op(device):
     check(normed, compile(normed), device, *given, tolerance=3e-2)
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_bag_of_embeddings_in_bfloat16(mode, device):
+    def pooled(table, words, starts):
+        return F.embedding_bag(words, table * 2, starts, mode=mode) * 2
+
+    given = rows(device).to(torch.bfloat16), *[torch.tensor(one, device=device) for one in ([0, 0, 2, 3], [0, 1])]
+    check(pooled, compile(pooled), device, *given, tolerance=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in IndexFillBackward")
+def test_a_backward_pass_whose_sizes_follow_the_data_runs_as_it_is(device):
+    def filled(x, index, value):
+        return (x * 2).index_fill(0, index, value)
+
+    given = rows(device), torch.tensor([0, 0, 2], device=device), rows(device)[0, 0]
+    with pytest.warns(RuntimeWarning, match="could not be captured"):
+        ours = step(compile(filled), *given)
+    assert_close(ours, step(filled, *given))
+
+
 def test_the_first_call_of_an_op_that_conjugates_inside(device):
     def inverted(x):
         return torch.view_as_real(torch.linalg.pinv(torch.view_as_complex(x * 2))).tanh()

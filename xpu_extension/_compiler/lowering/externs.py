@@ -48,6 +48,12 @@ def skips_pixels(convolution: Any) -> bool:
     return all([size == 1 for size in filters.shape[2:]]) and any([step != 1 for step in stride])
 
 
+def differs_from_its_fake(overload: Any, shape: Sequence[int]) -> bool:
+    """Of a result after the first: attention's random state, and what a bag of embeddings keeps on its fast path."""
+    is_random_state = torch.Tag.nondeterministic_seeded in overload.tags and len(shape) < 2
+    return is_random_state or overload in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+
+
 def value_in(buffer: Buffer) -> Value:
     return Value(load(buffer, in_order(1) if buffer.is_opaque else strided(buffer.shape, buffer.strides)), buffer.shape)
 

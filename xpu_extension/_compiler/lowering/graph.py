@@ -146,8 +146,7 @@ class Lowering:
         def buffer(example: torch.Tensor) -> Buffer:
             shape = self.sizes.shape(example)
             strides = externs.channels_last(shape) if is_last(example) else self.sizes.strides(example)
-            # What attention keeps of the random state differs from its fake.
-            is_state = torch.Tag.nondeterministic_seeded in op.tags and example is not tensors[0] and len(shape) < 2
+            is_state = example is not tensors[0] and externs.differs_from_its_fake(op, shape)
             return Buffer(example.dtype, shape, strides, node, is_opaque=is_state or not self._is_plain(example))
 
         example, tensors = example_of(node), tensors_of(node)
