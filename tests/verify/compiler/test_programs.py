@@ -367,11 +367,13 @@ def test_a_half_precision_batch_norm_by_its_newer_op(device):
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_a_bag_of_embeddings_in_bfloat16(mode, device):
+def test_a_bag_of_embeddings_in_half_precision(mode, device):
     def pooled(table, words, starts):
         return F.embedding_bag(words, table * 2, starts, mode=mode) * 2
 
-    given = rows(device).to(torch.bfloat16), *[torch.tensor(one, device=device) for one in ([0, 0, 2, 3], [0, 1])]
+    # PyTorch has no backward pass for the maximum in bfloat16 on CUDA.
+    dtype = torch.float16 if (mode, device.type) == ("max", "cuda") else torch.bfloat16
+    given = rows(device).to(dtype), *[torch.tensor(one, device=device) for one in ([0, 0, 2, 3], [0, 1])]
     check(pooled, compile(pooled), device, *given, tolerance=1e-2)
 
 
