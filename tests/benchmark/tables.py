@@ -144,6 +144,8 @@ def _whole_step_tables(rows):
         return _cell(step_speedup(row, column), "{:.2f}x")
 
     def peak(row, column):
+        if column == "graphs":  # a replay works in its graph's pool, which PyTorch does not count as allocated
+            return "-"
         return _cell(ratio(figure(row, column, "peak_bytes"), 1e9), "{:.2f}")
 
     def first_step(row, column):

@@ -68,12 +68,14 @@ def test_chart_shows_gains_and_losses(page):
     assert ">10.00<" not in chart
 
 
-def test_reduce_overhead_has_a_column_if_it_was_measured(page, tmp_path):
+def test_reduce_overhead_has_a_column_if_it_was_measured_but_no_peak(page, tmp_path):
     assert "reduce-overhead" not in page.read_text(encoding="utf-8")
     (other := tmp_path / "benchmarks.md").write_text("# Benchmarks\n")
     rows = {"t5": {"native": run(100), "ours": run(50), "compile": run(25), "graphs": run(20)}}
     publish(Results.load(saved(rows, tmp_path / "results.json")), [STEP_GROUP], other)
-    assert "|t5|100.0|2.00x|-|-|4.00x|5.00x|" in other.read_text(encoding="utf-8").replace(" ", "").splitlines()
+    lines = other.read_text(encoding="utf-8").replace(" ", "").splitlines()
+    assert "|t5|100.0|2.00x|-|-|4.00x|5.00x|" in lines
+    assert "|t5|3.00|3.00|-|-|3.00|-|" in lines
 
 
 def test_runs_on_different_cards_do_not_merge(tmp_path):
