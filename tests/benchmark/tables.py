@@ -271,8 +271,10 @@ def _notes(rows, columns, failures, labels=LABELS):
             yield f"- {labels[column]}: {failures[column]}"
         failed = defaultdict(list)
         for name, row in rows.items():
-            if not row.get(column, {}).get("error", "NoKernel").startswith("NoKernel"):
-                failed[row[column]["error"]].append(name)
+            error = row.get(column, {}).get("error", "NoKernel")
+            if not error.startswith("NoKernel"):
+                # The driver's long message says nothing of the case, and stays in the results file.
+                failed["it crashed" if error.startswith("AcceleratorError") else error].append(name)
         for reason, names in failed.items():
             yield f"- {labels[column]}, {names[0] if len(names) == 1 else f'{len(names)} cases'}: {reason}"
 

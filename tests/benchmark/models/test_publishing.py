@@ -72,3 +72,10 @@ def test_chart_shows_gains_and_losses(page):
 def test_new_group_gets_a_heading_in_words(tmp_path):
     rows = {"case": {"floor": {"device_us": 1}, "ours": {"device_us": 2}}}
     assert "\n## Model ops\n" in published({"model_ops": rows}, tmp_path / "benchmarks.md")
+
+
+def test_a_crash_is_noted_without_the_drivers_message(tmp_path):
+    rows = {"case": {"native": {"error": "AcceleratorError: CUDA error: an illegal memory access was encountered"}}}
+    text = published({"model_ops": rows}, tmp_path / "benchmarks.md")
+    assert "- eager, case: it crashed" in text.splitlines()
+    assert "CUDA error" not in text
