@@ -75,7 +75,8 @@ def test_new_group_gets_a_heading_in_words(tmp_path):
 
 
 def test_a_crash_is_noted_without_the_drivers_message(tmp_path):
-    rows = {"case": {"native": {"error": "AcceleratorError: CUDA error: an illegal memory access was encountered"}}}
+    crash = {"error": "AcceleratorError: CUDA error: an illegal memory access was encountered"}
+    rows = {"case": {"floor": {"device_us": 1}, "native": crash, "ours": {"device_us": 2}}}
     text = published({"model_ops": rows}, tmp_path / "benchmarks.md")
     assert "- eager, case: it crashed" in text.splitlines()
     assert "CUDA error" not in text
