@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
 from torch.utils._contextlib import context_decorator as decorate_with_context
 from torch.utils._device import DeviceContext
 
@@ -35,6 +36,10 @@ has_storage = torch._C._has_storage
 is_deterministic = torch._C._get_deterministic_algorithms
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 has_names: Callable[[torch.Tensor], bool] | None = getattr(torch.Tensor, "has_names", None)
+is_fx_tracing: Callable[[], bool] = getattr(
+    _symbolic_trace, "_get_is_fx_tracing", lambda: vars(_symbolic_trace)["_is_fx_tracing_flag"]
+)
+"""Before torch 2.14, on any thread."""
 
 _is_stashed, _get_stashed = torch._C._is_key_in_tls, torch._C._get_obj_in_tls
 _unstash = getattr(torch._C, "_remove_obj_from_tls", None)

@@ -25,13 +25,14 @@ from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node, _symbolic_trace
+from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._base.errors import describe
 from .._base.garbage import without_collections
 from .._base.progress import status
+from . import torch_api
 
 without_python_decompositions = no_python_dispatcher
 storage_of: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_id"]
@@ -248,11 +249,11 @@ def prefer_older_graphs() -> None:
 
 
 def is_fx_tracing() -> bool:
-    """PyTorch has one flag for all threads, which a capture sets too. So this waits for another thread's to end."""
-    if not _symbolic_trace._is_fx_tracing_flag:
+    """Older versions have one flag for all threads, which a capture sets too. So this waits for another's to end."""
+    if not torch_api.is_fx_tracing():
         return False
     with convert_frame.compile_lock:
-        return _symbolic_trace._is_fx_tracing_flag
+        return torch_api.is_fx_tracing()
 
 
 class Failure(NamedTuple):

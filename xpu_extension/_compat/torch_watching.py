@@ -47,10 +47,6 @@ def is_torch_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
-def is_fx_tracing() -> bool:
-    return torch.fx._symbolic_trace._is_fx_tracing_flag
-
-
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

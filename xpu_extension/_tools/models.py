@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .._compat import torch_watching
-from .._compat.torch_api import hide_from_dynamo, is_plain_eager
+from .._compat.torch_api import hide_from_dynamo, is_fx_tracing, is_plain_eager
 from .._compiler.api import compile, explain
 from .._compiler.forward import STORED_NAME as COMPILED
 from .._fusion.api import fuse, unfuse
@@ -109,7 +109,7 @@ class Models:
 
     def _take(self, model: nn.Module) -> bool:
         """One that is being traced, or is on another device, is looked at again at its next call."""
-        if not is_plain_eager() or torch_watching.is_fx_tracing():
+        if not is_plain_eager() or is_fx_tracing():
             return False
         if not any(parameter.device.type == self.device_type for parameter in model.parameters()):
             return False
