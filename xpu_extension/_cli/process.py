@@ -11,9 +11,8 @@ import warnings
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
-
 from .._compat.torch_startup import defer_until_device_starts
+from .._compat.torch_watching import is_loader_worker
 from .._dispatch.api import disable, enable
 from .._runtime.report import Report, as_json
 from .._tools.models import Mode, Models
@@ -153,4 +152,4 @@ class _ChildRun(Run):
         self._stream = sys.__stderr__ or sys.stderr  # programs redirect stderr around noisy imports
 
     def _has_news(self, did_work: bool) -> bool:
-        return did_work and torch.utils.data.get_worker_info() is None
+        return did_work and not is_loader_worker()

@@ -54,7 +54,7 @@ def write_thread_state(value: list[Any]) -> None:
     if not value and _unstash:
         _unstash(THREAD_STATE_KEY)
         return
-    if not _unstash and threading.get_ident() != _MAIN_THREAD:
+    if threading.get_ident() != _MAIN_THREAD:
         _let_threads_finish()
     references = sys.getrefcount(value)
     torch._C._stash_obj_in_tls(THREAD_STATE_KEY, value)
@@ -65,8 +65,8 @@ def write_thread_state(value: list[Any]) -> None:
 
 @functools.cache
 def _let_threads_finish() -> None:
-    # Where stashed state cannot be removed, a thread takes the GIL to free it after `join` has already returned.
-    # If the interpreter is shutting down by then, the process aborts.
+    # A thread that ends inside a block, or on torch 2.11 after one, takes the GIL to free its state when `join` has
+    # already returned. If the interpreter is shutting down by then, the process aborts.
     atexit.register(time.sleep, 0.02)
 
 

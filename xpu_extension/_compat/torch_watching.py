@@ -1,5 +1,6 @@
 """Watching a program from outside: its calls of modules, and what PyTorch and Triton are busy with."""
 
+import multiprocessing
 import sys
 from collections.abc import Callable
 from concurrent import futures
@@ -45,6 +46,12 @@ def exempt(module: nn.Module) -> None:
 
 def is_torch_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
+
+
+def is_loader_worker() -> bool:
+    """Even at its exit, when from torch 2.14 on `get_worker_info` gives None."""
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    return getattr(target, "__name__", None) == "_worker_loop"
 
 
 def is_in_backward() -> bool:

@@ -205,7 +205,7 @@ GRADIENTS = [
     Case("mish", ("mish", "mish_backward"), F.mish, (leaf(15),)),
     Case("selu_", ("elu_", "elu_backward"), lambda x: F.selu_(x.clone()), (leaf(15),)),
     Case("abs", ("abs", "sgn"), torch.abs, (leaf(15),)),
-    Case("clamp", ("clamp", "ge.Scalar"), lambda x: x.clamp(-0.5, 0.5), (leaf(15),)),
+    Case("clamp", ("clamp", "where.self"), lambda x: x.clamp(-0.5, 0.5), (leaf(15),)),
     Case("masked_fill", ("masked_fill.Scalar",), lambda x, mask: x.masked_fill(mask, 2), (leaf(15), mask(15))),
 ]
 
