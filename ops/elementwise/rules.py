@@ -46,6 +46,8 @@ class Row(NamedTuple):
     inner: Any = None
     on_bool: Any = None
     """Takes the place of `function` for bools."""
+    on_cpu: Any = None
+    """Takes its place on the CPU."""
 
 
 def serve(
@@ -55,13 +57,14 @@ def serve(
     *names: str,
     inner: Any = None,
     on_bool: Any = None,
+    on_cpu: Any = None,
     in_place: bool = True,
 ) -> None:
     """Register the overloads, between which are spaces. Users call them by `names`, or else by their own.
 
     An op whose name ends in `_backward` goes by the name of its forward.
     """
-    planner = functools.partial(plan_row, Row(function, rule, inner, on_bool))
+    planner = functools.partial(plan_row, Row(function, rule, inner, on_bool, on_cpu))
     example = Example() if torch.float32 in rule.takes else _ON_INTEGERS
     for overload in overloads.split():
         name = overload.partition(".")[0]
@@ -90,7 +93,8 @@ def plan_row(row: Row, plan: Plan, *arguments: Tensor | Scalar, in_place: bool =
     require(len(operands) + len(parameters) == len(arguments))
     guard_parameters(plan, parameters, compute_type(common))
 
-    function = row.on_bool if row.on_bool and common == torch.bool else cheapest(row.function, common)
+    function = row.on_cpu if row.on_cpu and plan.device.type == "cpu" else row.function
+    function = row.on_bool if row.on_bool and common == torch.bool else cheapest(function, common)
     function, inner = (
         rounding_scalars(function, operands, common) if rule.binary else (function, cheapest(row.inner, common))
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from ..core.plan import Scalar, Tensor
 from ..scalar import activations, arithmetic, libdevice, logic, piecewise, powers, rectifiers, rounding
 from .rules import ANY, FLOATS, NUMBERS, Rule, on_device, serve
@@ -95,5 +97,10 @@ serve("mish", rectifiers.mish, FLOAT, inner=libdevice.exp)
 serve("mish_backward", rectifiers.mish_backward, FLOAT._replace(valid=_alike), inner=libdevice.exp)
 serve("elu", rectifiers.elu, FLOAT, "elu", "selu", "celu", inner=libdevice.expm1)
 serve("leaky_relu", piecewise.leaky_relu, FLOAT._replace(covers="Any slope"))
-serve("hardtanh_backward", piecewise.hardtanh_backward, FLOAT, "hardtanh", "relu6")
-serve("hardswish_backward", piecewise.hardswish_backward, FLOAT)
+
+# At NaN, CUDA passes the gradient on. Before torch 2.16 the CPU's result depends on the element's position.
+_CPU_STOPS_AT_NAN = torch.__version__ >= "2.16.0.dev0"
+_hardtanh_on_cpu = piecewise.hardtanh_backward_zero_at_nan if _CPU_STOPS_AT_NAN else None
+_hardswish_on_cpu = piecewise.hardswish_backward_nan_at_nan if _CPU_STOPS_AT_NAN else None
+serve("hardtanh_backward", piecewise.hardtanh_backward, FLOAT, "hardtanh", "relu6", on_cpu=_hardtanh_on_cpu)
+serve("hardswish_backward", piecewise.hardswish_backward, FLOAT, on_cpu=_hardswish_on_cpu)

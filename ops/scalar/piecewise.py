@@ -49,6 +49,11 @@ def hardtanh_backward(grad: tl.tensor, x: tl.tensor, low: tl.tensor, high: tl.te
 
 
 @jit
+def hardtanh_backward_zero_at_nan(grad: tl.tensor, x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.where((x > low) & (x < high), grad, 0)
+
+
+@jit
 def leaky_relu(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, x, x * slope)
 
@@ -76,3 +81,8 @@ def hardswish(x: tl.tensor, sixth: tl.tensor) -> tl.tensor:
 @jit
 def hardswish_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.where(x <= -3, 0, tl.where(x < 3, grad * (divide(x, 3) + 0.5), grad))
+
+
+@jit
+def hardswish_backward_nan_at_nan(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(x != x, x, hardswish_backward(grad, x))

@@ -200,8 +200,9 @@ def is_plain_eager() -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.func`, forward AD or an exporter is at work. None of them can follow an op of ours."""
-    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` holds in any Dynamo frame
-    is_tracing = is_exporting or torch.jit.is_tracing()
+    # In torch 2.11, `is_exporting()` holds in any Dynamo frame. Torch 2.16 has no flag.
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    is_tracing = (torch.compiler.is_exporting() if flag is None else flag) or torch.jit.is_tracing()
     return is_tracing or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 

@@ -125,7 +125,7 @@ def test_anything_else_is_a_type_error(function, value):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_runs_as_it_is(device):
-    scripted, x = torch.jit.script(Gated().to(device)), rows(device)
+    scripted, x = torch.jit._script.script(Gated().to(device)), rows(device)
     expected = scripted(x)
     assert_close(compile(scripted)(x), expected)
 

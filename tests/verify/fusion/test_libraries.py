@@ -53,4 +53,4 @@ def test_a_prepared_root_module_can_be_unwrapped(device):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_a_scripted_part_is_passed_over():
-    assert len(fuse(nn.Sequential(torch.jit.script(nn.Tanh()), Layer()))) == 2
+    assert len(fuse(nn.Sequential(torch.jit._script.script(nn.Tanh()), Layer()))) == 2

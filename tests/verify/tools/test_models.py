@@ -131,7 +131,11 @@ def test_an_error_in_one_model_does_not_hide_the_next(found, net, x):
 
 def test_a_watched_model_can_be_copied_and_scripted(found, net, x):
     expected = net.encoder(x)
-    copies = [copy.deepcopy(net.encoder), pickle.loads(pickle.dumps(net.encoder)), torch.jit.script(net.encoder)]
+    copies = [
+        copy.deepcopy(net.encoder),
+        pickle.loads(pickle.dumps(net.encoder)),
+        torch.jit._script.script(net.encoder),
+    ]
     assert all(torch.equal(one(x), expected) for one in copies) and found[1:] == copies[:2]
 
 

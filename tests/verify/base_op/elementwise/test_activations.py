@@ -89,7 +89,7 @@ def threshold_backward(name, upstream, x, threshold):
     return Case(f"threshold_backward {name}", THRESHOLD, torch.ops.aten.threshold_backward, args, exact=True)
 
 
-# NaN comes last, in the CPU's scalar loop: its vector loop gives hardtanh and hardswish other gradients there.
+# NaN comes last, in the CPU's scalar loop: before torch 2.16, its vector loop gives other gradients there.
 SPECIAL_VALUES = [0.0, -0.0, 1e-40, -1e-40, 1.0, -1.0, INF, -INF, NAN]
 TAILS = [sign * magnitude for sign in (1, -1) for magnitude in (4.0, 6.0, 10.5, 13.0, 15.5, 30.0, 89.0, 104.0, 750.0)]
 
@@ -206,6 +206,19 @@ def test_zeros_kinks_and_infinities_give_pytorchs_bits(op, dtype, block, device)
     assert_identical(ours, case.call(*args))
 
 
+@each(
+    [
+        direct("hardtanh", "of uint8 with a negative limit", vector(uint8), -1, 1),
+        direct("hardtanh", "with an upper limit past int8", vector(int8), 0, 300),
+    ]
+)
+def test_one_limit_past_the_dtype_is_left_to_pytorch(case, device):
+    if torch.__version__ >= "2.15.0.dev0":
+        check_declined(case, device, "scalar out of range")
+    else:
+        check_rejected(case, device)
+
+
 def test_a_limit_past_fp16_is_refused_only_where_pytorch_rounds_it(device):
     check_served_or_rejected(direct("hardtanh", "", vector(float16), 0, 1e6), device)
 
@@ -223,8 +236,8 @@ def test_a_limit_past_fp16_is_refused_only_where_pytorch_rounds_it(device):
         *(direct(op, "of bool", vector(torch.bool)) for op in ("relu", "hardtanh")),
         *(direct(op, "of integers", vector(int32)) for op in ("sigmoid_", "leaky_relu", "hardsigmoid", "hardswish")),
         direct("relu", "of complex numbers", vector(complex64)),
-        direct("hardtanh", "of uint8 with a negative limit", vector(uint8), -1, 1),
-        direct("hardtanh", "past int8", vector(int8), 0, 300),
+        direct("hardtanh", "of uint8 with negative limits", vector(uint8), -5, -1),
+        direct("hardtanh", "past int8", vector(int8), 200, 300),
         direct("hardtanh_backward", "of integers", vector(int32), vector(int32), 0, 6),
         direct("leaky_relu", "with a slope past fp32", vector(), 1e40),
         direct("leaky_relu_backward", "from the result of a negative slope", vector(), vector(), -0.2, True),
