@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q
 PARALLEL := -n auto --maxprocesses 16 --dist worksteal
 
-.PHONY: demo quick test test-verify test-benchmarks test-oldest random-graphs families lint benchmark
+.PHONY: demo quick test test-verify test-benchmarks test-oldest test-newest random-graphs families lint benchmark
 
 demo: $(READY)
 	$(BIN)/python -m xpu_extension demo
@@ -28,6 +28,10 @@ test-benchmarks: $(READY)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH=2.11.0
+
+# The benchmarks need torch_geometric, which cannot be imported on this version.
+test-newest:
+	$(MAKE) test-verify VENV=.venv-newest TORCH=2.16.0
 
 random-graphs: $(READY)
 	$(BIN)/python -m tests.verify.compiler.random_graphs --seeds $(SEEDS) --jobs $(JOBS)
