@@ -89,7 +89,8 @@ def threshold_backward(name, upstream, x, threshold):
     return Case(f"threshold_backward {name}", THRESHOLD, torch.ops.aten.threshold_backward, args, exact=True)
 
 
-# NaN comes last, in the CPU's scalar loop: before torch 2.16, its vector loop gives other gradients there.
+# NaN comes last, in the CPU's scalar loop: before torch 2.16, its vector loop gives hardtanh and hardswish other
+# gradients there.
 SPECIAL_VALUES = [0.0, -0.0, 1e-40, -1e-40, 1.0, -1.0, INF, -INF, NAN]
 TAILS = [sign * magnitude for sign in (1, -1) for magnitude in (4.0, 6.0, 10.5, 13.0, 15.5, 30.0, 89.0, 104.0, 750.0)]
 

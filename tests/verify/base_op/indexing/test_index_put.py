@@ -28,7 +28,7 @@ def accumulate(name, x, values, *indices, **marks):
 
 def assign(x, rows, columns, value):
     """With one index, torch 2.15 and later would call `index_fill_`."""
-    x[rows, columns] = value
+    x[:, rows, columns] = value
     return x
 
 
@@ -37,7 +37,7 @@ CASES = [
     accumulate("rows", Input((9, 24), bfloat16), Input((70, 24), bfloat16), below(9, 70, negative=True), edge=True),
     put("one row for all", Input((37, 64), bfloat16, order=TRANSPOSED), Input((64,), bfloat16), below(37, 9)),
     put("not adjacent", BLOCK, Input((3, 5, 7)), None, below(6, 3, distinct=True), None, below(8, 3, dtype=int32)),
-    Case("assigning a number", HITS, assign, (Input((9, 20), float16), below(9, 7), below(20, 7), 0.1), exact=True),
+    Case("assigning a number", HITS, assign, (Input((3, 9, 20), float16), below(9, 7), below(20, 7), 0.1), exact=True),
     accumulate("elements", MATRIX, Input((40, 9)), below(5, 40, 1, negative=True), below(7, 9, negative=True)),
     accumulate("in the middle", BLOCK, Input((5, 9, 8)), None, below(6, 9), below(7, 9)),
     accumulate("not adjacent", BLOCK, Input((9, 1, 7)), None, below(6, 9), None, below(8, 1)),
