@@ -221,6 +221,8 @@ def reduce_into(
         matrices = [_Matrix(x, kept, reduced)]
     heuristic = first_tile if combiner.merge is SUM.merge else subtiled
     tile = heuristic(plan.device, kept, reduced, x.dtype.itemsize)
+    across = plan.device.coarsened(tile.kept, tile.reduced * tile.subtiles, lambda side: cdiv(rows * fold, side))
+    tile = tile._replace(kept=across)
     if len(sources) > 1 and len(sources) * tile.stages * 2**14 > plan.device.shared_bytes:
         tile = tile._replace(stages=1)  # each stage holds a tile of each source
     splits = tile.splits

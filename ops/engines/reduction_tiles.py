@@ -26,8 +26,8 @@ def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile
     along_reduced = reduced_is_fastest(kept, reduced)
     if not kept:
         across = 1
-    elif ragged and along_reduced and 16 < length < 16 * vector and rows >= 2**14:
-        return Tile(128, 16, 256)  # too short to peel, and sums across few threads are the cheaper
+    elif along_reduced and ragged and length < 16 * vector:
+        return short_row_tile(length, itemsize)
     elif along_reduced and not ragged and rows * length >= 2**22 and (lanes := _third_of(reduced, vector)):
         return Tile(256 * vector // lanes, lanes, 256, subtiles=3)
     elif along_reduced:
@@ -41,13 +41,13 @@ def first_tile(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile
     elif rows * length <= 2**15:
         return second_tile(device, rows, length)
     elif length <= 256 and rows >= 2**15:
-        return short_tile(kept, reduced, itemsize, ragged)
+        return short_column_tile(kept, reduced, itemsize, ragged)
     else:
         across = _widened(device, min(power_of_two(run_of(kept)), 64), area, rows, length // 4)
     blocks, steps = cdiv(rows, across), cdiv(length, area // across)
     # Two prefetching programs fill a multiprocessor. A second launch costs about as much as 8 steps.
     resident, stages = 2, 3
-    if kept and ragged and not along_reduced:
+    if kept and ragged and (not along_reduced or len(reduced) > 1):
         resident, stages = 4, 1  # prefetching single elements is slow
     splits = min(resident * device.multiprocessors // blocks, steps // 2) if steps > 8 else 1
     return Tile(across, area // across, 256, max(1, splits), stages)
@@ -68,6 +68,8 @@ def subtiled(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile:
         return tile
     subtiles = min(4, tile.reduced)
     if reduced_is_fastest(kept, reduced):
+        if kept and length < 8 * vector:
+            return short_row_tile(length, itemsize)
         if min(tile.reduced, run_of(reduced)) > 4 * warp_lanes and count_of(kept) >= 16 * device.multiprocessors:
             return Tile(4, warp_lanes, 4 * device.warp_size, stages=3, subtiles=4)  # a warp merges without barriers
         subtiles = min(4, max(1, tile.reduced // (2 * vector)))
@@ -75,9 +77,19 @@ def subtiled(device: Device, kept: Dims, reduced: Dims, itemsize: int) -> Tile:
     return Tile(tile.kept, tile.reduced // subtiles, tile.threads, tile.splits, stages, subtiles)
 
 
-def short_tile(kept: Dims, reduced: Dims, itemsize: int, ragged: bool) -> Tile:
+def short_row_tile(length: int, itemsize: int) -> Tile:
+    """For rows too short to peel. Merging lanes costs more than reading, so each takes a vector's worth or more."""
+    vectors = length * max(2, itemsize) // VECTOR_BYTES
+    lanes = min(8, power_of_two(vectors + 1) // 2 or 1)
+    return Tile(256 // lanes, lanes, 128, subtiles=min(8, power_of_two(length) // lanes))
+
+
+def short_column_tile(kept: Dims, reduced: Dims, itemsize: int, ragged: bool) -> Tile:
     """For many short columns. Two warps spend the least on adding up across threads at the end."""
     length = count_of(reduced)
+    if run_of(kept) * itemsize <= 32 and length > 4:
+        # Loads this narrow need many programs to keep enough of them in flight.
+        return Tile(128, 1, 128, subtiles=8) if length <= 64 else Tile(32, 8, 64, subtiles=4)
     if ragged:
         return Tile(128, 32, 128) if length > 8 else Tile(512, 4, 128)
     # Prefetching bypasses the first-level cache, which runs of less than a sector need.

@@ -102,14 +102,22 @@ def row_tile(rows: int, length: int, itemsize: int) -> ScanTile:
     return ScanTile(area // lanes, lanes, max(128, area // 16), stages=3)
 
 
-def column_tile(device: Device, columns: int, length: int, itemsize: int) -> ScanTile:
-    """Down columns. A block is as wide as still leaves enough of them, since splits cost a second reading."""
+def column_tile(device: Device, columns: int, run: int, length: int, itemsize: int) -> ScanTile:
+    """Down columns, `run` of which lie side by side.
+
+    A block is as wide as still leaves enough of them, since splits cost a second reading.
+    """
     vector, fill = VECTOR_BYTES // max(2, itemsize), columns * itemsize / device.multiprocessors
     if columns * length <= 2**16 and length > 8:
         return ScanTile(8, 256, 256)  # bound by latency, so that no other shape would repay its compilation
+    if run < 8 and length > 24 and columns > run:
+        lanes = 64 if length <= 128 else 256  # so narrow that a column's own elements share their sectors
+        return ScanTile(1024 // lanes, lanes, 128, resident=8)
+    if 8 < length <= 256 and columns >= 32 * vector:
+        return ScanTile(32, 4, 128, 8)
     if length <= 8 or fill >= 8192:
-        return ScanTile(128 * vector, 1, 128, 8)
-    if columns >= 32 * vector and (length <= 256 or fill >= 2048):
+        return ScanTile(128 * vector if run >= 2 * vector else 128, 1, 128, 8)
+    if fill >= 2048:
         return ScanTile(32 * vector, 4, 128, 8, resident=4)
     across = min(power_of_two(columns), (4 if 48 <= fill < 96 else 8) * vector)
     lanes = 256 * min(vector, across) // across
@@ -128,7 +136,7 @@ def running_sums(plan: Plan, x: Tensor, dim: int, out: Tensor, total: torch.dtyp
     axis, length, itemsize = len(source.shape) - 1, source.shape[-1], max(x.dtype.itemsize, out.dtype.itemsize)
     kept, down_x, down_out = x.numel // length, is_columnar(source, axis), is_columnar(target, axis)
     if length == 1 or (down_out and source.strides[-1] != 1):
-        tile = column_tile(device, kept, length, itemsize)
+        tile = column_tile(device, kept, target.strides[-1], length, itemsize)
     elif down_x or down_out:
         tile = ScanTile(32, 64, 256)
     else:
@@ -138,6 +146,7 @@ def running_sums(plan: Plan, x: Tensor, dim: int, out: Tensor, total: torch.dtyp
         tile = tile._replace(stages=1, resident=max(2, tile.resident))  # prefetching single elements is slow
 
     step = tile.lanes * tile.subtiles
+    tile = tile._replace(kept=device.coarsened(tile.kept, step, lambda side: cdiv(kept, side)))
     blocks, steps, wave = cdiv(kept, tile.kept), cdiv(length, step), tile.resident * device.multiprocessors
     # A launch for the totals costs about as much as 8 steps, and the second reading a third of the bandwidth.
     splits = 1 if steps <= 8 or 3 * blocks >= 2 * wave else 2 * wave // blocks

@@ -16,6 +16,7 @@ from ..core.language import jit, tl
 from ..core.plan import Number, Plan, Tensor, cached, integer, real, require
 from ..core.registry import register
 from ..core.strides import suggested_strides
+from ..engines.reduction import reduce_dims
 from ..engines.window import AVERAGE, WEIGHTED_SUM, Window, gather_windows
 from .sliding import EXAMPLE, Slide, slides, windows_over
 
@@ -89,6 +90,9 @@ def avg_pool(
 ) -> Tensor:
     shape, rows, columns = slides(plan, x, kernel, stride, padding, (1,), ceil_mode)
     out = plan.allocate(x.dtype, shape, suggested_strides(x, shape))
+    if divisor is None and all([slide.reach == slide.size and not slide.padding for slide in (rows, columns)]):
+        # The window engine would leave each whole image to a single thread.
+        return reduce_dims(plan, x, (-2, -1), True, x.dtype, mean=True, out=out)
     gather_windows(plan, AVERAGE, [out], [x], _windows(rows, columns, include_padding, divisor, x.dtype, False))
     return out
 

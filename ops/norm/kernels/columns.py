@@ -40,6 +40,8 @@ class ColumnTile(NamedTuple):
     stages: int
     program_bytes: int
     """What a program takes on. 0 asks for one wave of programs, however long."""
+    ragged_bytes: int = 2**15
+    """The most that it takes of an operand without vector loads, since only other programs then hide its waits."""
 
 
 def whole_tile(rows: int, is_small: bool, operands: int) -> ColumnTile:
@@ -57,7 +59,7 @@ def partials_tile(itemsize: int, operands: int) -> ColumnTile:
 
 def results_tile(itemsize: int, operands: int) -> ColumnTile:
     """Stores gain from wider rows than loads do."""
-    return ColumnTile(256, 128, 4 // operands, 3, 0)
+    return ColumnTile(256, 128, 4 // operands, 3, 0, 2**15 // itemsize)
 
 
 class _Division(NamedTuple):
@@ -87,6 +89,7 @@ class ColumnNorm:
         self.compute, self.operands = compute_type(x.dtype), 2 if grad else 1
         self.itemsize = max(x.dtype.itemsize, (grad or x).dtype.itemsize)
         self.vector = VECTOR_BYTES // self.itemsize
+        self.ragged = self.columns % self.vector > 0 or not x.aligned
         self.count = real(self.rows * size, self.compute)
 
     def forward(self, eps: Scalar, statistics: Statistics, y: Tensor) -> None:
@@ -132,11 +135,12 @@ class ColumnNorm:
         """None unless a unit of whole groups fits in a tile's width, and in cache."""
         device, column_bytes = self.plan.device, self.rows * self.itemsize * self.operands
         is_small = column_bytes * self.columns * self.samples <= 2**17 * device.multiprocessors
-        tile = whole_tile(self.rows, is_small, self.operands)
+        tile = self._fitted(whole_tile(self.rows, is_small, self.operands))
         least = self.size if self.columns % self.vector else math.lcm(self.size, self.vector)
         lanes = max(min(tile.row_bytes // self.itemsize, power_of_two(self.columns)), power_of_two(least))
         if lanes < self.columns and 4 * (lanes % least) > lanes:
             lanes *= 2
+        tile = tile._replace(threads=max(tile.threads, lanes // self.vector))
         block, layout = min(self.columns, lanes - lanes % least), _layout(tile, lanes, self.vector)
         units, steps = self.samples * cdiv(self.columns, block), cdiv(self.rows, layout.rows * tile.subtiles)
         splits = min(steps, cdiv(column_bytes * block, tile.program_bytes))
@@ -150,8 +154,11 @@ class ColumnNorm:
             layout, tile.threads, block, cdiv(steps, cdiv(steps, splits)), power_of_two(lanes // self.size)
         )
 
+    def _fitted(self, tile: ColumnTile) -> ColumnTile:
+        return tile._replace(stages=1) if self.ragged else tile  # prefetching single elements is slow
+
     def _divided(self, heuristic: Callable[[int, int], ColumnTile]) -> _Division:
-        device, tile = self.plan.device, heuristic(self.itemsize, self.operands)
+        device, tile = self.plan.device, self._fitted(heuristic(self.itemsize, self.operands))
         lanes = min(tile.row_bytes // self.itemsize, power_of_two(self.columns))
         layout, units = _layout(tile, lanes, self.vector), self.samples * cdiv(self.columns, lanes)
         steps = cdiv(self.rows, layout.rows * tile.subtiles)
@@ -161,6 +168,8 @@ class ColumnNorm:
             # One wave of 512 threads on each multiprocessor, or several if accuracy needs shorter sums.
             wave = max(1, 512 // tile.threads * device.multiprocessors // units)
             splits = wave * cdiv(steps * tile.subtiles, wave * MAX_CHAIN * (32 if self.itemsize == 2 else 4))
+        if self.ragged:
+            splits = max(splits, self.rows * lanes * self.itemsize // tile.ragged_bytes)
         return _Division(layout, tile.threads, lanes, min(steps, splits, device.max_programs // units or 1))
 
     def _common(self, division: _Division) -> dict[str, Any]:

@@ -60,6 +60,14 @@ def test_a_dtype_that_the_device_lacks_is_unsupported():
         plans_of(torch.add, (x, x), SMALL)
 
 
+@pytest.mark.parametrize("call", [torch.sum, torch.var, torch.cumsum], ids=lambda call: call.__name__)
+@pytest.mark.parametrize("shape", [(2**22, 49), (2**20, 100, 3)], ids=str)
+def test_narrow_tiles_grow_to_fit_the_grid(call, shape):
+    device = Device("other", 2, 32, 16384, max_programs=65_535)
+    (plan,) = plans_of(lambda x: call(x, 1), (meta(*shape),), device)
+    assert 0 < max(launch.grid[0] for launch in plan.launches) <= device.max_programs
+
+
 def test_a_grid_past_the_limit_is_unsupported():
     x = meta(2**20)
     with pytest.raises(Unsupported, match="grid"):

@@ -96,6 +96,8 @@ CASES = [
     batch("small planes", (9, 24, 7, 7), bfloat16, edge=True),
     batch("small planes", (70, 5, 7, 7), running="use"),
     batch("small planes in splits", (90, 4, 7, 7)),
+    batch("planes wider than two warps' loads", (9, 8, 13, 13)),
+    batch("many samples of odd width", (3001, 19)),
     batch("several splits", (3, 2, 101, 104), edge=True),
     batch("three launches", (3, 12, 30, 31), x=last(SMALL), edge=True),
     batch("three launches", (2, 8, 40, 41), x=last(SMALL), edge=True),
@@ -112,6 +114,8 @@ CASES = [
     *both_layouts("large evaluation", (8, 256, 80, 108), bfloat16, running="use", **MIXED, gpu=True),
     batch("many samples", (140_000, 1), gpu=True),
     batch("many samples", (65536, 512), gpu=True),
+    *(batch("many samples", (200_003, 19), running=running, gpu=True) for running in ("update", "use")),
+    batch("many samples", (100_003, 131), bfloat16, **MIXED, gpu=True),
     batch("many samples", (140_000, 3, 4), float64, gpu=True),
     *(
         case

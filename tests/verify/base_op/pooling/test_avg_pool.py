@@ -38,6 +38,10 @@ CASES = [
     pool("without its padding", Input(SHAPE, float64), 3, 2, 1, True, False),
     pool("with a divisor and gaps", Input((3, 7, 9)), 2, 3, 1, True, True, -5),
     pool("of whole images", Input((2, 3, 7, 7)), 7),
+    pool("of whole images, channels_last", Input((2, 8, 20, 31), bfloat16, **LAST), (20, 31), 3, 0, True, edge=True),
+    pool("of a whole image whose sum overflows", Input((3, 9, 9), float16, mean=2000.0), 9),
+    pool("of whole images with a divisor", Input((2, 3, 7, 7)), 7, 7, 0, False, True, 3),
+    pool("of padded whole images", Input((2, 3, 7, 7)), 7, 7, 1),
     pool("of a large sliding window", Input((1, 2, 6, 12)), (4, 9), 1),
     pool("of a strided input", Input(SHAPE, steps=(2, 1, 1, 2), offset=1), 2, upstream=LAST),
     windows.both_passes("avg_pool1d", AVERAGE, lambda x: F.avg_pool1d(x, 3, 2, 1), Input((2, 3, 11))),
@@ -46,6 +50,7 @@ CASES = [
     adaptive("growing", Input((3, 2, 3), float64), (5, 4)),
     adaptive("of long rows", Input((1, 2, 2, 131)), (1, 2)),
     pool("of feature maps", Input((16, 64, 56, 56), bfloat16), 2, gpu=True),
+    pool("of large whole images", Input((2, 3, 500, 501)), (500, 501), gpu=True),
     adaptive("of a pyramid", Input((8, 96, 61, 60), **LAST), 6, gpu=True),
 ]
 

@@ -10,7 +10,9 @@ from tests.verify.inputs import CHANNELS_LAST, Input, short_name
 
 # name: (shape, dim, options for `Input`). Each gives a combiner another kind of mask, position or partial state.
 PATHS = {
-    "short rows": ((37, 24), 1, {}),
+    "rows of one lane": ((300, 7), 1, {}),
+    "short rows": ((37, 27), 1, {}),
+    "rows": ((37, 144), 1, {}),
     "peeled rows": ((9, 1031), 1, {}),
     "split rows": ((3, 40_003), 1, {}),
     "columns": ((131, 40), 0, {}),
@@ -23,6 +25,8 @@ LARGE_PATHS = {
     "large columns": ((8200, 1024), 0, {}),
     "large columns of odd width": ((8192, 131), 0, {}),
     "many short columns": ((300, 40, 120), 1, {}),
+    "narrow columns": ((5001, 21, 8), 1, {}),
+    "long narrow columns": ((11_001, 77, 3), 1, {}),
 }
 
 

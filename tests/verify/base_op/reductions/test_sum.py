@@ -82,6 +82,10 @@ LAYOUTS = [
     total("aligned columns", Input((1024, 128), bfloat16), 0),
     total("columns of odd width", Input((8192, 131), bfloat16), 0, edge=True),
     total("narrow rows", Input((4099, 16), bfloat16), 1),
+    *(
+        total(f"rows of {length} {short_name(dtype)}", Input((67, length), dtype), 1)
+        for dtype, length in [(bfloat16, 2), (bfloat16, 15), (bfloat16, 127), (float64, 4), (torch.bool, 255)]
+    ),
     total("odd rows", Input((9, 5001), bfloat16), 1, edge=True),
     total("misaligned", Input((64, 1024), bfloat16, offset=1), 1),
     total("middle", Input((5, 67, 33)), 1, edge=True),
@@ -115,6 +119,7 @@ LARGE = [
     total("large all but channels", Input((16, 256, 56, 56), bfloat16), (0, 2, 3), gpu=True),
     total("large narrow rows", Input((1_048_576, 16), bfloat16), 1, gpu=True),
     total("large narrow columns", Input((1_048_576, 16), bfloat16), 0, gpu=True),
+    total("large all but the middle, of odd width", Input((1828, 264, 7)), (0, 2), gpu=True),
     total("large middle", Input((16, 512, 2048), bfloat16), 1, gpu=True),
     total("large vocabulary rows", Input((301, 50_257)), 1, gpu=True),
     total("large columns of odd width", Input((4096, 5001), bfloat16), 0, gpu=True),
