@@ -110,13 +110,15 @@ def column_tile(device: Device, columns: int, run: int, length: int, itemsize: i
     vector, fill = VECTOR_BYTES // max(2, itemsize), columns * itemsize / device.multiprocessors
     if columns * length <= 2**16 and length > 8:
         return ScanTile(8, 256, 256)  # bound by latency, so that no other shape would repay its compilation
-    if run < 8 and length > 24 and columns > run:
+    if length <= 24:
+        return ScanTile((128 if length <= 4 else 32) * vector, 1, 128, 8)
+    if run < min(8, columns):
         lanes = 64 if length <= 128 else 256  # so narrow that a column's own elements share their sectors
         return ScanTile(1024 // lanes, lanes, 128, resident=8)
-    if 8 < length <= 256 and columns >= 32 * vector:
+    if length <= 256 and columns >= 32 * vector:
         return ScanTile(32, 4, 128, 8)
-    if length <= 8 or fill >= 8192:
-        return ScanTile(128 * vector if run >= 2 * vector else 128, 1, 128, 8)
+    if fill >= 8192:
+        return ScanTile(128 * vector, 1, 128, 8)
     if fill >= 2048:
         return ScanTile(32 * vector, 4, 128, 8, resident=4)
     across = min(power_of_two(columns), (4 if 48 <= fill < 96 else 8) * vector)

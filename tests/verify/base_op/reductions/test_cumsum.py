@@ -48,7 +48,7 @@ LAYOUTS = [
     sized((70_001,), -1),
     sized((3, 67, 5), 1),
     sized((2, 2100, 2, 3), 1, int64),
-    *(sized(shape, 1, edge=True) for shape in [(331, 70, 3), (2, 17_001, 2), (25, 21, 131), (101, 5, 3)]),
+    *(sized(shape, 1, edge=True) for shape in [(331, 70, 3), (2, 17_001, 2), (15, 37, 131), (101, 5, 3)]),
     *(reduction(OP, f"transposed over {dim}", Input((300, 70), int8, order=TRANSPOSED), dim) for dim in (0, 1)),
     reduction(OP, "channels_last", Input((2, 10, 7, 9), int32, order=CHANNELS_LAST), 2),
     reduction(OP, "strided and misaligned", Input((2, 33_001), int8, steps=(1, 2), offset=1), 1),
