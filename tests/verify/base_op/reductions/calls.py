@@ -11,7 +11,8 @@ from tests.verify.inputs import CHANNELS_LAST, Input, short_name
 # name: (shape, dim, options for `Input`). Each gives a combiner another kind of mask, position or partial state.
 PATHS = {
     "rows of one lane": ((300, 7), 1, {}),
-    "short rows": ((37, 27), 1, {}),
+    "short rows": ((37, 24), 1, {}),
+    "short odd rows": ((37, 27), 1, {}),
     "rows": ((37, 144), 1, {}),
     "peeled rows": ((9, 1031), 1, {}),
     "split rows": ((3, 40_003), 1, {}),
